@@ -1,0 +1,97 @@
+"""Versioned, self-checking msgpack files, and the Arrow tables inside them.
+
+A sealed file is one msgpack map. It starts with `format` and `version` and
+ends with `sha256`, the digest of every byte before the digest's own 32.
+"""
+
+from collections.abc import Mapping, Sequence
+import dataclasses
+import hashlib
+import re
+from typing import Any
+
+import msgpack
+import pyarrow as pa
+
+from lineage import errors
+
+_DIGEST_SIZE = 32
+_NUMBERED = re.compile(r"(\d{8,})\.msgpack")
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+  """One kind of stored file, and the version that this release writes."""
+
+  name: str
+  version: int
+
+  def seal(self, fields: Mapping[str, Any]) -> bytes:
+    """Encodes `fields`."""
+    header = {"format": self.name, "version": self.version}
+    packed = msgpack.packb({**header, **fields, "sha256": bytes(_DIGEST_SIZE)})
+    body = memoryview(packed)[:-_DIGEST_SIZE]
+    return b"".join([body, hashlib.sha256(body).digest()])
+
+  def open(self, data: bytes | None, where: str) -> dict[str, Any]:
+    """Checks and decodes a file. `where` names it in errors."""
+    if data is None:
+      raise errors.CorruptError(f"{where} is missing; restore it from a copy")
+    body = memoryview(data)[:-_DIGEST_SIZE]
+    if hashlib.sha256(body).digest() != data[-_DIGEST_SIZE:]:
+      raise errors.CorruptError(
+        f"{where} does not match its checksum: it was changed or cut short "
+        "after it was written; restore it from a copy"
+      )
+    fields: dict[str, Any] = msgpack.unpackb(data)
+    self.check(fields, where)
+    return fields
+
+  def check(self, fields: Mapping[str, Any], where: str) -> None:
+    """Refuses another format, or a version from a later release."""
+    if fields.get("format") != self.name:
+      raise errors.CorruptError(
+        f"{where} holds {fields.get('format')!r}, not {self.name!r}"
+      )
+    if fields.get("version") not in range(1, self.version + 1):
+      raise errors.InputError(
+        f"{where} is {self.name} version {fields.get('version')}, and this "
+        f"release reads up to version {self.version}; upgrade Provender"
+      )
+
+
+def digest_of(sealed: bytes) -> str:
+  """The digest that a sealed file carries, in hex."""
+  return sealed[-_DIGEST_SIZE:].hex()
+
+
+def numbered(number: int) -> str:
+  """The name of the file at this place in a log."""
+  return f"{number:08d}.msgpack"
+
+
+def numbers(names: Sequence[str]) -> list[int]:
+  """The places in a log that a folder's listing holds, in order."""
+  matches = map(_NUMBERED.fullmatch, names)
+  return sorted(int(match[1]) for match in matches if match)
+
+
+def pack_table(table: pa.Table) -> bytes:
+  """A table as an Arrow IPC stream, compressed unless it is tiny."""
+  codec = "zstd" if table.num_rows > 64 else None
+  options = pa.ipc.IpcWriteOptions(compression=codec, use_threads=False)
+  sink = pa.BufferOutputStream()
+  with pa.ipc.new_stream(sink, table.schema, options=options) as writer:
+    writer.write_table(table)
+  packed: bytes = sink.getvalue().to_pybytes()
+  return packed
+
+
+def unpack_table(data: bytes, columns: Sequence[str] | None = None) -> pa.Table:
+  """The inverse of `pack_table`; only `columns` are decompressed."""
+  options = pa.ipc.IpcReadOptions(use_threads=False)
+  if columns is None:
+    return pa.ipc.open_stream(data, options=options).read_all()
+  names = pa.ipc.open_stream(data).schema.names
+  options.included_fields = sorted(names.index(name) for name in columns)
+  return pa.ipc.open_stream(data, options=options).read_all().select(columns)

@@ -1,0 +1,40 @@
+"""The errors that Provender raises on purpose. All of them pickle."""
+
+import importlib
+import types
+
+
+class ProvenderError(Exception):
+  """The root of every error that names its cause and needs no traceback."""
+
+
+class InputError(ProvenderError, ValueError):
+  """A record, flag or argument breaks a rule. Commands exit with 2."""
+
+
+class CorruptError(ProvenderError):
+  """A stored file is missing or no longer what was written. Exit 2."""
+
+
+class BusyError(ProvenderError):
+  """Another live process owns the run. Exit 2."""
+
+
+class RetryableError(ProvenderError):
+  """Nothing was lost and the same call may succeed later. Exit 3."""
+
+
+def import_extra(module: str, extra: str) -> types.ModuleType:
+  """Imports an optional dependency, or says how to install it."""
+  try:
+    return importlib.import_module(module)
+  except ModuleNotFoundError as error:
+    raise missing_extra(error.name or module, extra) from error
+
+
+def missing_extra(module: str, extra: str) -> InputError:
+  """The error for an optional dependency that is not installed."""
+  return InputError(
+    f"{module} is not installed; it comes with Provender's `{extra}` extra: "
+    f'run `pip install ".[{extra}]"` in the Provender checkout'
+  )

@@ -1,0 +1,19 @@
+"""Trajectories, microbatches, the store and the readers of rollout files."""
+
+from payloads.codec import decode
+from payloads.codec import encode
+from payloads.store.store import Store
+from payloads.store.writer import Writer
+from payloads.trainer_payload import RLTrainerPayload
+from payloads.trajectory import Source
+from payloads.trajectory import Trajectory
+
+__all__ = [
+  "RLTrainerPayload",
+  "Source",
+  "Store",
+  "Trajectory",
+  "Writer",
+  "decode",
+  "encode",
+]

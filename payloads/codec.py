@@ -1,0 +1,87 @@
+"""msgpack for trajectories and microbatches: arrays as raw bytes, no pickle."""
+
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from lineage import context
+from lineage import envelope
+from lineage import errors
+from payloads import trainer_payload
+from payloads import trajectory
+
+TRAJECTORY = envelope.Format("provender.trajectory", 1)
+_PAYLOAD = envelope.Format("provender.payload", 1)
+
+_ARRAY_EXT = 1
+_CONTEXT_EXT = 2
+
+
+def encode(
+  item: trajectory.Trajectory | trainer_payload.RLTrainerPayload,
+) -> bytes:
+  """Encodes a trajectory or a microbatch, with its lineage.
+
+  An encoded trajectory is a native record, so a file of them can be ingested.
+  """
+  if isinstance(item, trajectory.Trajectory):
+    kind, values = TRAJECTORY, item.to_record()
+  else:
+    kind, values = _PAYLOAD, vars(item)
+  return _pack({"format": kind.name, "version": kind.version, **values})
+
+
+def decode(
+  data: bytes,
+) -> trajectory.Trajectory | trainer_payload.RLTrainerPayload:
+  """The inverse of `encode`. Device arrays come back as NumPy arrays."""
+  try:
+    values = _unpack(data)
+    kind = _PAYLOAD if values["format"] == _PAYLOAD.name else TRAJECTORY
+    kind.check(values, "the message")
+    del values["format"], values["version"]
+    if kind is TRAJECTORY:
+      return trajectory.Trajectory.from_record(values)
+    return trainer_payload.RLTrainerPayload(**values)
+  except errors.InputError:
+    raise
+  except (ValueError, TypeError, KeyError, errors.CorruptError) as error:
+    raise errors.InputError(
+      f"the message is not an encoded trajectory or microbatch: {error!r}"
+    ) from error
+
+
+def ext_hook(code: int, data: bytes) -> Any:
+  """Decodes the extension types of `encode`, for a `msgpack.Unpacker`."""
+  if code == _CONTEXT_EXT:
+    return context.LineageContext.from_dict(_unpack(data))
+  if code == _ARRAY_EXT:
+    dtype, shape, raw = msgpack.unpackb(data)
+    return np.frombuffer(raw, dtype).reshape(shape).copy()
+  raise errors.InputError(f"msgpack extension type {code} is unknown")
+
+
+def _pack(value: Any) -> bytes:
+  packed: bytes = msgpack.packb(value, default=_extend)
+  return packed
+
+
+def _unpack(data: bytes) -> Any:
+  return msgpack.unpackb(data, ext_hook=ext_hook, strict_map_key=False)
+
+
+def _extend(value: Any) -> Any:
+  if isinstance(value, context.LineageContext):
+    return msgpack.ExtType(_CONTEXT_EXT, _pack(value.to_dict()))
+  if isinstance(value, np.generic):
+    return value.item()
+  if hasattr(value, "__array__"):
+    array = np.asarray(value)
+    if array.dtype.kind in "biuf":
+      parts = [array.dtype.str, array.shape, array.tobytes()]
+      return msgpack.ExtType(_ARRAY_EXT, msgpack.packb(parts))
+  raise errors.InputError(
+    f"cannot encode a {type(value).__name__}; use plain data and arrays of "
+    "NumPy's own numeric types"
+  )

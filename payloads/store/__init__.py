@@ -1,0 +1,1 @@
+"""The trajectory store: write-once Arrow shards behind a log of commits."""

@@ -1,0 +1,266 @@
+"""A shard: one Arrow IPC file with a row for each trajectory."""
+
+from collections.abc import Iterator, Mapping, Sequence
+import dataclasses
+import json
+from typing import Any, NamedTuple, Self
+import uuid
+
+import msgpack
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from lineage import context
+from lineage import envelope
+from lineage import errors
+from payloads import fields
+from payloads import trajectory
+
+_FORMAT = {"format": "provender.shard", "version": "1"}
+
+# What is known of a trajectory without touching its tokens. Lists have an
+# entry for each sequence. docs/storage.md describes the columns.
+INDEX = pa.schema(
+  {
+    "id": pa.string(),
+    "prompt_id": pa.string(),
+    "group_id": pa.string(),
+    "group_given": pa.bool_(),
+    "reward": pa.float64(),
+    "advantage": pa.float64(),
+    "max_token_advantage": pa.float64(),
+    "policy_version": pa.int64(),
+    "weights_id": pa.string(),
+    "worker": pa.string(),
+    "policy": pa.string(),
+    "source": pa.string(),
+    "line": pa.int64(),
+    "tracking_id": pa.string(),
+    "task_name": pa.string(),
+    "retokenized": pa.bool_(),
+    "tokens": pa.int32(),
+    "sampled_tokens": pa.int32(),
+    "max_token_id": pa.int32(),
+    "sequence_lengths": pa.list_(pa.int32()),
+    "prompt_lengths": pa.list_(pa.int32()),
+    "prompt_digests": pa.list_(pa.uint64()),
+    "checksums": pa.list_(pa.uint64()),
+    "digest": pa.binary(16),
+    "label_digest": pa.uint64(),
+    "first_token": pa.int64(),
+  }
+)
+ROW = pa.schema([*INDEX, ("metadata", pa.string()), ("lineage", pa.string())])
+
+
+class Row(NamedTuple):
+  """A trajectory that is ready to be stored."""
+
+  labels: dict[str, Any]
+  arrays: dict[fields.Field, fields.Array]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Shard:
+  """What a commit records of a shard.
+
+  Attributes:
+    name: The file's name under `shards/`.
+    size: Its length in bytes.
+    digest: XXH3-128 of the whole file.
+    columns: For each per-token field, the byte at which its values start. A
+      trajectory's begin `first_token` entries later.
+    trajectories: The number of rows in the index.
+    packed_index: The `INDEX` columns. They are kept in the commit so that
+      planning, in a bucket too, opens no shard.
+  """
+
+  name: str
+  size: int
+  digest: str
+  columns: Mapping[fields.Field, int]
+  trajectories: int
+  packed_index: bytes = dataclasses.field(repr=False)
+
+  def index(self, columns: Sequence[str] | None = None) -> pa.Table:
+    """The index, or some columns of it."""
+    return envelope.unpack_table(self.packed_index, columns)
+
+  def with_index(self, index: pa.Table) -> Self:
+    """The same file, with only these rows counted as part of the store."""
+    return dataclasses.replace(
+      self, trajectories=len(index), packed_index=envelope.pack_table(index)
+    )
+
+  def to_dict(self) -> dict[str, Any]:
+    """The shard's entry in a commit."""
+    columns = [[f.name, f.dtype, f.shape, at] for f, at in self.columns.items()]
+    return {**vars(self), "columns": columns}
+
+  @classmethod
+  def from_dict(cls, entry: Mapping[str, Any]) -> Self:
+    """The inverse of `to_dict`."""
+    columns = {fields.named(*spec): at for *spec, at in entry["columns"]}
+    return cls(**{**entry, "columns": columns})
+
+
+def describe(item: trajectory.Trajectory) -> Row:
+  """Works out a trajectory's row, with its checksums and digests."""
+  arrays = item.arrays()
+  content = xxhash.xxh3_128()
+  checksums, prompt_lengths, prompt_digests = [], [], []
+  for span in item.spans:
+    checksum = 0
+    for array in arrays.values():
+      checksum = xxhash.xxh64_intdigest(array[span].data, checksum)
+      content.update(array[span].data)
+    # The first token is never sampled, so 0 means that none is.
+    prompt = int(item.loss_mask[span].argmax()) or span.stop - span.start
+    prompt_ids = item.token_ids[span][:prompt]
+    checksums.append(checksum)
+    prompt_lengths.append(prompt)
+    prompt_digests.append(xxhash.xxh3_64_intdigest(prompt_ids.data))
+
+  per_token = arrays.get(fields.ADVANTAGES)
+  trained_on = {
+    "prompt_id": item.prompt_id,
+    "group_id": item.group_id or item.prompt_id,
+    "reward": item.reward,
+    "advantage": item.advantages if per_token is None else None,
+    "policy_version": item.policy_version,
+    "sequence_lengths": item.sequence_lengths,
+  }
+  layout = [(field.name, field.dtype, field.shape) for field in arrays]
+  content.update(msgpack.packb([*trained_on.values(), layout]))
+  metadata = _json(item, "metadata", item.metadata)
+  said_of_it = [item.worker, item.policy, item.weights_id, metadata]
+  labels = {
+    **trained_on,
+    "id": item.id or uuid.uuid4().hex,
+    "group_given": item.group_id is not None,
+    "max_token_advantage": None
+    if per_token is None
+    else float(np.abs(per_token[item.loss_mask]).max(initial=0)),
+    "weights_id": item.weights_id,
+    "worker": item.worker,
+    "policy": item.policy,
+    "source": item.source and item.source.file,
+    "line": item.source and item.source.line,
+    "tracking_id": item.lineage and item.lineage.tracking_id,
+    "task_name": item.lineage and item.lineage.task_name,
+    "retokenized": item.retokenized,
+    "tokens": len(item.token_ids),
+    "sampled_tokens": np.count_nonzero(item.loss_mask),
+    "max_token_id": int(item.token_ids.max()),
+    "prompt_lengths": prompt_lengths,
+    "prompt_digests": prompt_digests,
+    "checksums": checksums,
+    "digest": content.digest(),
+    "label_digest": xxhash.xxh3_64_intdigest(msgpack.packb(said_of_it)),
+    "metadata": metadata,
+    "lineage": item.lineage and _json(item, "lineage", item.lineage.to_dict()),
+  }
+  return Row(labels, arrays)
+
+
+def build(rows: Sequence[Row]) -> tuple[Shard, memoryview]:
+  """Lays out rows that have the same per-token fields, as a file's bytes."""
+  starts = np.cumsum([0, *(row.labels["tokens"] for row in rows)])
+  labels = [row.labels for row in rows]
+  table = pa.Table.from_pylist(labels, ROW)
+  at = INDEX.get_field_index("first_token")
+  table = table.set_column(at, "first_token", pa.array(starts[:-1]))
+  for field in rows[0].arrays:
+    values = np.concatenate([row.arrays[field] for row in rows]).ravel()
+    # Arrow packs booleans into bits, but the fill copies whole bytes.
+    column = pa.array(values.view(np.uint8) if values.dtype == bool else values)
+    for size in reversed(field.shape):
+      column = pa.FixedSizeListArray.from_arrays(column, size)
+    column = pa.LargeListArray.from_arrays(starts, column)
+    table = table.append_column(field.name, column)
+
+  table = table.replace_schema_metadata(_FORMAT).combine_chunks()
+  sink = pa.BufferOutputStream()
+  with pa.ipc.new_file(sink, table.schema) as writer:
+    writer.write_table(table)
+  data = sink.getvalue()
+  mapped = pa.ipc.open_file(data).get_batch(0)
+  shard = Shard(
+    name=f"{uuid.uuid4().hex}.arrow",
+    size=data.size,
+    digest=xxhash.xxh3_128_hexdigest(data),
+    columns={
+      field: mapped[field.name].buffers()[-1].address - data.address
+      for field in rows[0].arrays
+    },
+    trajectories=len(rows),
+    packed_index=envelope.pack_table(table.select(INDEX.names)),
+  )
+  return shard, memoryview(data)
+
+
+def details(shard: Shard, data: pa.Buffer) -> pa.Table:
+  """The index of a verified shard, with `metadata` and `lineage` as JSON."""
+  table = pa.ipc.open_file(data).read_all()
+  table = table.select(ROW.names)
+  if len(table) == shard.trajectories:
+    return table
+  stored = shard.index(["first_token"])["first_token"].to_numpy()
+  return table.take(np.searchsorted(table["first_token"].to_numpy(), stored))
+
+
+def view(
+  shard: Shard, data: pa.Buffer, field: fields.Field, first: int, count: int
+) -> fields.Array:
+  """`count` entries of a field from token `first` on, without a copy."""
+  start = shard.columns[field] + first * field.width
+  values = np.frombuffer(data[start : start + count * field.width], field.dtype)
+  return values.reshape(count, *field.shape)
+
+
+def trajectories(
+  shard: Shard, data: pa.Buffer, rows: pa.Table
+) -> Iterator[trajectory.Trajectory]:
+  """Rebuilds the trajectories of some rows of `details`."""
+  for row in rows.to_pylist():
+    arrays = {
+      field: view(shard, data, field, row["first_token"], row["tokens"])
+      for field in shard.columns
+    }
+    yield trajectory.Trajectory(
+      **{"advantages": row["advantage"], **trajectory.as_arguments(arrays)},
+      id=row["id"],
+      prompt_id=row["prompt_id"],
+      group_id=row["group_id"] if row["group_given"] else None,
+      reward=row["reward"],
+      sequence_lengths=row["sequence_lengths"],
+      policy_version=row["policy_version"],
+      weights_id=row["weights_id"],
+      worker=row["worker"],
+      policy=row["policy"],
+      metadata=json.loads(row["metadata"] or "{}"),
+      lineage=row["lineage"]
+      and context.LineageContext.from_dict(json.loads(row["lineage"])),
+      source=row["source"] and trajectory.Source(row["source"], row["line"]),
+      retokenized=row["retokenized"],
+    )
+
+
+def _json(
+  item: trajectory.Trajectory, name: str, value: Mapping[str, Any]
+) -> str | None:
+  if not value:
+    return None
+  try:
+    return json.dumps(dict(value), default=_plain, sort_keys=True)
+  except (TypeError, ValueError, RecursionError) as error:
+    raise errors.InputError(
+      f"{item.origin}: {name} must be JSON data: {error}"
+    ) from None
+
+
+def _plain(value: Any) -> Any:
+  if hasattr(value, "tolist"):
+    return value.tolist()
+  raise TypeError(f"it holds a {type(value).__name__}")

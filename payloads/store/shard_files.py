@@ -1,0 +1,136 @@
+"""The bytes of shards: mapped from disk, or fetched into a bounded cache."""
+
+import collections
+from collections.abc import Iterable
+from concurrent import futures
+import tempfile
+import threading
+
+import pyarrow as pa
+import xxhash
+
+from lineage import errors
+from lineage import files
+from payloads.store import shard
+
+_MAX_MAPS = 16384  # Linux gives a process 65,530 memory maps.
+
+
+class ShardFiles:
+  """Opens the shards of one store. Threads may share it.
+
+  A buffer stays valid while its caller holds it, even after eviction.
+  """
+
+  def __init__(
+    self, store: files.Folder, cache_dir: files.Location | None, limit: int
+  ):
+    self.folder = store / "shards"
+    self._cache_dir = cache_dir
+    self._limit = limit
+    self._lock = threading.Lock()
+    self._pool = futures.ThreadPoolExecutor(8, "provender-fetch")
+    self._held_bytes = 0
+    self._held: collections.OrderedDict[
+      str, tuple[int, futures.Future[pa.Buffer]]
+    ] = collections.OrderedDict()
+
+  def fetch_ahead(self, entries: Iterable[shard.Shard]) -> None:
+    """Starts to download as many of these shards as the cache can hold."""
+    if self.folder.is_local:
+      return
+    room = self._limit
+    for entry in entries:
+      room -= entry.size
+      if room < 0:
+        break
+      self._request(entry)
+
+  def open(self, entry: shard.Shard) -> pa.Buffer:
+    """A shard's bytes. The caller checks the sequences that it uses."""
+    request = self._request(entry)
+    if request.exception() is not None:
+      self._evict(entry.name)
+    return request.result()
+
+  def open_verified(self, entry: shard.Shard) -> pa.Buffer:
+    """A shard's bytes as they are now, checked against its digest."""
+    if not self.folder.is_local:
+      return self.open(entry)
+    data = self._map(entry)
+    self._verify(entry, data)
+    return data
+
+  def check(self, entries: Iterable[shard.Shard], since: float) -> None:
+    """Refuses missing, resized or rewritten shards.
+
+    Only local files that were modified at or after the time `since` are read.
+    """
+    stats = self.folder.stats()
+    for entry in entries:
+      stat = stats.get(entry.name)
+      if stat is None:
+        raise self.damaged(entry, "is missing")
+      if stat.size != entry.size:
+        raise self._resized(entry, stat.size)
+      if stat.modified is not None and stat.modified >= since:
+        self.open_verified(entry)
+
+  def damaged(self, entry: shard.Shard, how: str) -> errors.CorruptError:
+    """The error for a shard that is not what was written."""
+    where = self.folder.locate(entry.name)
+    return errors.CorruptError(f"shard {where} {how}; restore it from a copy")
+
+  def _request(self, entry: shard.Shard) -> futures.Future[pa.Buffer]:
+    with self._lock:
+      if entry.name in self._held:
+        self._held.move_to_end(entry.name)
+        return self._held[entry.name][1]
+      request: futures.Future[pa.Buffer]
+      if self.folder.is_local:
+        size, request = 0, futures.Future()
+        request.set_result(self._map(entry))
+      else:
+        size, request = entry.size, self._pool.submit(self._download, entry)
+      self._held[entry.name] = size, request
+      self._held_bytes += size
+      while len(self._held) > 1 and (
+        len(self._held) > _MAX_MAPS or self._held_bytes > self._limit
+      ):
+        self._held_bytes -= self._held.popitem(last=False)[1][0]
+      return request
+
+  def _evict(self, name: str) -> None:
+    with self._lock:
+      if name in self._held:
+        self._held_bytes -= self._held.pop(name)[0]
+
+  def _map(self, entry: shard.Shard) -> pa.Buffer:
+    try:
+      with pa.memory_map(self.folder.locate(entry.name)) as file:
+        data = file.read_buffer()
+    except FileNotFoundError:
+      raise self.damaged(entry, "is missing") from None
+    if data.size != entry.size:
+      raise self._resized(entry, data.size)
+    return data
+
+  def _download(self, entry: shard.Shard) -> pa.Buffer:
+    data = self.folder.read(entry.name)
+    if data is None:
+      raise self.damaged(entry, "is missing")
+    self._verify(entry, data)
+    # The map outlives the file's name, so a kill leaves nothing on disk.
+    with tempfile.NamedTemporaryFile(dir=self._cache_dir) as copy:
+      copy.write(data)
+      copy.flush()
+      with pa.memory_map(copy.name) as file:
+        return file.read_buffer()
+
+  def _verify(self, entry: shard.Shard, data: bytes | pa.Buffer) -> None:
+    if xxhash.xxh3_128_hexdigest(data) != entry.digest:
+      raise self.damaged(entry, "was changed after it was written")
+
+  def _resized(self, entry: shard.Shard, size: int) -> errors.CorruptError:
+    how = f"was changed: it has {size} bytes, not {entry.size}"
+    return self.damaged(entry, how)

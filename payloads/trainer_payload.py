@@ -1,0 +1,89 @@
+"""What a trainer receives: one microbatch."""
+
+from collections.abc import Mapping
+import dataclasses
+from typing import Any, Self
+
+from payloads import fields
+
+ARRAYS = (
+  "token_ids",
+  "segment_ids",
+  "segment_positions",
+  "loss_mask",
+  "advantages",
+  "old_per_token_logps",
+  "loss_weights",
+  "ref_per_token_logps",
+  "attention_ends",
+)
+
+
+@dataclasses.dataclass(kw_only=True, eq=False, repr=False)
+class RLTrainerPayload:
+  """A microbatch of `[rows, seq_len]` arrays; entry i describes token i.
+
+  Importing `assembler` makes it a JAX pytree of its arrays. Flattening drops
+  `metadata`, `step` and `ends_step`, so they never cause a recompile.
+
+  The list assemblers also take it unbatched: `[T]` arrays, `advantages` a
+  number or `[T]`, and no segments or weights.
+
+  Attributes:
+    token_ids: int32, `pad_id` in padding. A real token may equal `pad_id`.
+    loss_mask: bool, never set on a segment's first token.
+    advantages: float32, 0 outside `loss_mask`.
+    segment_ids: int32, 0 in padding, then 1, 2, ... in each row.
+    segment_positions: int32, each token's position in its own sequence.
+    loss_weights: float32. The sum of `loss_weights * token_loss` over a step's
+      microbatches is that step's loss.
+    old_per_token_logps: float32, the sampler's, 0 outside `loss_mask`. None
+      if the store has none.
+    ref_per_token_logps: Likewise, a reference policy's.
+    attention_ends: int32, only with shared prefixes: slot j is visible to the
+      slots from j up to, but not including, `attention_ends[j]`.
+    extras: The store's named `[rows, seq_len, ...]` arrays, 0 in padding.
+    metadata: Host-side facts; `metadata["lineage"]` is the batch's context.
+    step: The optimizer update that it belongs to, from 1.
+    ends_step: Whether it is that step's last microbatch.
+  """
+
+  token_ids: Any
+  loss_mask: Any
+  advantages: Any
+  segment_ids: Any = None
+  segment_positions: Any = None
+  loss_weights: Any = None
+  old_per_token_logps: Any = None
+  ref_per_token_logps: Any = None
+  attention_ends: Any = None
+  extras: dict[str, Any] = dataclasses.field(default_factory=dict)
+  metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
+  step: int = 0
+  ends_step: bool = False
+
+  def arrays(self) -> dict[str, Any]:
+    """The arrays that it has, by name; an extra is `extras.NAME`."""
+    named = {name: getattr(self, name) for name in ARRAYS}
+    named |= {fields.EXTRAS + key: value for key, value in self.extras.items()}
+    return {name: array for name, array in named.items() if array is not None}
+
+  @classmethod
+  def from_arrays(cls, arrays: Mapping[str, Any], **host_fields: Any) -> Self:
+    """The inverse of `arrays`."""
+    standard, extras = {}, {}
+    for name, array in arrays.items():
+      if name.startswith(fields.EXTRAS):
+        extras[name.removeprefix(fields.EXTRAS)] = array
+      else:
+        standard[name] = array
+    return cls(**standard, extras=extras, **host_fields)
+
+  def __repr__(self) -> str:
+    name = getattr(self.metadata.get("lineage"), "tracking_id", None)
+    return (
+      f"RLTrainerPayload({name or 'no lineage'}, step={self.step}, "
+      f"ends_step={self.ends_step}, "
+      f"shape={getattr(self.token_ids, 'shape', None)}, "
+      f"arrays={list(self.arrays())})"
+    )

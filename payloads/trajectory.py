@@ -1,0 +1,308 @@
+"""One episode, checked once so that nothing downstream has to."""
+
+from collections.abc import Mapping, Sequence
+import dataclasses
+import itertools
+import math
+import numbers
+import operator
+import os
+import reprlib
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from lineage import context
+from lineage import errors
+from payloads import fields
+
+_REQUIRED = ("prompt_id", "token_ids", "loss_mask")
+_NAMES = ("prompt_id", "id", "group_id", "worker", "policy", "weights_id")
+_FLOATS = ("logprobs", "ref_logprobs")
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class Source(NamedTuple):
+  """Where a record was read: a file, and a line or record number from 1."""
+
+  file: str
+  line: int
+
+  def __str__(self) -> str:
+    return f"{self.file}:{self.line}"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Trajectory:
+  """One episode, with one reward and one vote in its group's baseline.
+
+  Per-token arguments take lists or arrays as long as `token_ids`, in which
+  entry i describes token i. They are copied into NumPy arrays.
+
+  Attributes:
+    prompt_id: The task that the episode answers.
+    token_ids: `[T]` int32; several sequences lie end to end.
+    loss_mask: `[T]` bool, true where the policy sampled the token. It cannot
+      be set on a sequence's first token, which nothing predicts.
+    reward: Required unless `advantages` is given.
+    id: Unique in a store. A writer draws one at random if it is None.
+    group_id: The trajectories to compare with; None means `prompt_id`.
+    logprobs: `[T]` float32, from the sampler.
+    ref_logprobs: `[T]` float32, from a reference policy.
+    advantages: A number or `[T]` float32, used in place of the estimator.
+    extras: Named `[T, ...]` arrays that ride along into microbatches.
+    sequence_lengths: How `T` divides into sequences that do not see each
+      other; by default there is one. See also `from_sequences`.
+    policy_version: The oldest version that sampled any token.
+    weights_id: The unique id of those weights, as the trainer published it.
+    worker: Who sampled the episode.
+    policy: The name of the policy that was sampled.
+    metadata: Anything that JSON can hold.
+    lineage: The episode's own context, such as its dispatch events.
+    source: The file and line that it was read from.
+    retokenized: Whether the ids were made from text rather than recorded.
+
+  Raises:
+    InputError: A field breaks one of these rules.
+  """
+
+  prompt_id: str
+  token_ids: Any
+  loss_mask: Any
+  reward: float | None = None
+  id: str | None = None
+  group_id: str | None = None
+  logprobs: Any = None
+  ref_logprobs: Any = None
+  advantages: Any = None
+  extras: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+  sequence_lengths: Sequence[int] = ()
+  policy_version: int | None = None
+  weights_id: str | None = None
+  worker: str | None = None
+  policy: str | None = None
+  metadata: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+  lineage: context.LineageContext | None = None
+  source: Source | None = None
+  retokenized: bool = False
+
+  def __post_init__(self) -> None:
+    try:
+      _check_labels(vars(self))
+      _check_arrays(vars(self))
+    except errors.InputError as error:
+      if self.source is None and self.id is None:
+        raise
+      raise errors.InputError(f"{self.origin}: {error}") from None
+
+  @classmethod
+  def from_sequences(
+    cls, sequences: Sequence[Mapping[str, Any]], **labels: Any
+  ) -> Self:
+    """Makes an episode of several sequences, such as turns that diverge.
+
+    Args:
+      sequences: For each one, its `token_ids`, `loss_mask` and any other
+        per-token arguments. All must give the same ones.
+      **labels: The other arguments of `Trajectory`.
+    """
+    parts = [cls(**labels, **sequence) for sequence in sequences]
+    if len({tuple(part.arrays()) for part in parts}) != 1:
+      raise errors.InputError(
+        "a trajectory needs at least one sequence, and all of its sequences "
+        "need the same per-token fields"
+      )
+    joined = {
+      field: np.concatenate([part.arrays()[field] for part in parts])
+      for field in parts[0].arrays()
+    }
+    lengths = [length for part in parts for length in part.sequence_lengths]
+    return cls(**labels, **as_arguments(joined), sequence_lengths=lengths)
+
+  @classmethod
+  def from_record(cls, record: Mapping[str, Any]) -> Self:
+    """Makes a trajectory of a native record, in which null means absent."""
+    given = {key: value for key, value in record.items() if value is not None}
+    if missing := [name for name in _REQUIRED if name not in given]:
+      raise errors.InputError(f"the record has no {' or '.join(missing)}")
+    if unknown := given.keys() - cls.__dataclass_fields__.keys():
+      raise errors.InputError(
+        f"the record has unknown keys {sorted(map(str, unknown))}; put such "
+        "keys under metadata"
+      )
+    return cls(**given)
+
+  def to_record(self) -> dict[str, Any]:
+    """The native record, without absent fields. Arrays stay NumPy arrays."""
+    record = {
+      **vars(self),
+      "extras": self.extras or None,
+      "metadata": self.metadata or None,
+      "retokenized": self.retokenized or None,
+      "lineage": self.lineage and self.lineage.to_dict(),
+      "source": self.source and self.source._asdict(),
+    }
+    if len(self.sequence_lengths) == 1:
+      del record["sequence_lengths"]
+    return {key: value for key, value in record.items() if value is not None}
+
+  @property
+  def origin(self) -> str:
+    """What an error calls this trajectory: its file and line, or its id."""
+    return str(self.source or f"trajectory {self.id or self.prompt_id!r}")
+
+  @property
+  def spans(self) -> list[slice]:
+    """The slice of the per-token arrays that each sequence takes."""
+    ends = itertools.accumulate(self.sequence_lengths, initial=0)
+    return [slice(start, end) for start, end in itertools.pairwise(ends)]
+
+  def arrays(self) -> dict[fields.Field, fields.Array]:
+    """The per-token arrays that it has, in the order of checksums."""
+    arrays = {
+      field: array
+      for field in fields.STANDARD
+      if isinstance(array := getattr(self, field.name), np.ndarray)
+    }
+    for name, array in self.extras.items():
+      field = fields.named(
+        fields.EXTRAS + name, array.dtype.name, array.shape[1:]
+      )
+      arrays[field] = array
+    return arrays
+
+  def __eq__(self, other: object) -> bool:
+    if not isinstance(other, Trajectory):
+      return NotImplemented
+    return self._comparable() == other._comparable()
+
+  def __repr__(self) -> str:
+    return (
+      f"Trajectory(id={self.id!r}, prompt_id={self.prompt_id!r}, "
+      f"reward={self.reward}, sequence_lengths={self.sequence_lengths}, "
+      f"sampled={np.count_nonzero(self.loss_mask)})"
+    )
+
+  def _comparable(self) -> dict[str, Any]:
+    arrays = {
+      field.name: (field, array.tobytes())
+      for field, array in self.arrays().items()
+    }
+    return {**vars(self), "extras": None, **arrays}
+
+
+def as_arguments(arrays: Mapping[fields.Field, fields.Array]) -> dict[str, Any]:
+  """The inverse of `Trajectory.arrays`, as keyword arguments."""
+  arguments: dict[str, Any] = {"extras": {}}
+  for field, array in arrays.items():
+    if field in fields.STANDARD:
+      arguments[field.name] = array
+    else:
+      arguments["extras"][field.name.removeprefix(fields.EXTRAS)] = array
+  return arguments
+
+
+def _check_labels(values: dict[str, Any]) -> None:
+  """Normalises, in place, everything that is not per token."""
+  if values["source"] is not None:
+    values["source"] = _source(values["source"])
+  for name in _NAMES:
+    if values[name] is not None or name in _REQUIRED:
+      values[name] = _name(name, values[name])
+  if values["reward"] is not None:
+    values["reward"] = _finite("reward", values["reward"])
+  elif values["advantages"] is None:
+    raise errors.InputError("there is no reward; give reward or advantages")
+  if values["policy_version"] is not None:
+    version = _finite("policy_version", values["policy_version"])
+    if not version.is_integer() or not 0 <= version < 2**53:
+      raise errors.InputError(
+        f"policy_version is {version:g}; it must be a whole number from 0"
+      )
+    values["policy_version"] = int(version)
+  for name in ("metadata", "extras"):
+    if values[name] is None:
+      values[name] = {}
+    elif not isinstance(values[name], Mapping):
+      raise _wrong_type(name, values[name], "a mapping")
+  if values["lineage"] is not None:
+    values["lineage"] = context.LineageContext.coerce(values["lineage"])
+  values["retokenized"] = bool(values["retokenized"])
+
+
+def _check_arrays(values: dict[str, Any]) -> None:
+  """Normalises, in place, everything that is per token."""
+  values["token_ids"] = fields.as_token_ids(values["token_ids"])
+  length = len(values["token_ids"])
+  mask = values["loss_mask"] = fields.as_loss_mask(values["loss_mask"], length)
+  lengths = _sequence_lengths(values["sequence_lengths"], length)
+  values["sequence_lengths"] = lengths
+  for start in itertools.accumulate(lengths[:-1], initial=0):
+    if mask[start]:
+      raise errors.InputError(
+        f"loss_mask[{start}] is set on the first token of a sequence, which "
+        "nothing predicts; put the prompt or a start token before it"
+      )
+  for name in _FLOATS:
+    if values[name] is not None:
+      values[name] = fields.as_floats(name, values[name], mask)
+  advantages = values["advantages"]
+  if isinstance(advantages, list | tuple) or np.ndim(advantages):
+    values["advantages"] = fields.as_floats("advantages", advantages, mask)
+  elif advantages is not None:
+    values["advantages"] = _finite("advantages", advantages)
+  extras = {_name("an extra's name", k): v for k, v in values["extras"].items()}
+  values["extras"] = {
+    name: fields.as_extra(fields.EXTRAS + name, extras[name], length)
+    for name in sorted(extras)
+  }
+
+
+def _sequence_lengths(given: Any, total: int) -> tuple[int, ...]:
+  try:
+    lengths = tuple(map(operator.index, given)) or (total,)
+  except TypeError:
+    raise _wrong_type("sequence_lengths", given, "a list of integers") from None
+  if min(lengths) < 1 or sum(lengths) != total:
+    raise _wrong_type(
+      "sequence_lengths", lengths, f"positive and add up to {total}"
+    )
+  return lengths
+
+
+def _source(given: Any) -> Source:
+  try:
+    file, line = Source(**given) if isinstance(given, Mapping) else given
+    return Source(_name("source.file", os.fspath(file)), operator.index(line))
+  except (TypeError, ValueError):
+    raise _wrong_type("source", given, "a file and a line") from None
+
+
+def _name(field: str, value: Any) -> str:
+  if isinstance(value, str) and value:
+    try:
+      value.encode()
+    except UnicodeEncodeError:
+      raise _wrong_type(field, value, "valid Unicode") from None
+    return str(value)
+  if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+    return str(int(value))
+  if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+    return str(value)
+  raise _wrong_type(field, value, "a non-empty string or an integer")
+
+
+def _finite(field: str, value: Any) -> float:
+  try:
+    number = math.nan if isinstance(value, str | bytes) else float(value)
+  except (TypeError, ValueError, OverflowError):
+    number = math.nan
+  if not abs(number) <= _FLOAT32_MAX:
+    raise _wrong_type(field, value, "a finite number")
+  return number + 0.0  # One zero, so that equal records have equal digests.
+
+
+def _wrong_type(field: str, value: Any, rule: str) -> errors.InputError:
+  return errors.InputError(
+    f"{field} is {reprlib.repr(value)}; it must be {rule}"
+  )

@@ -1,0 +1,1 @@
+"""Provender's programs: commands, learner, dashboard and studies."""
