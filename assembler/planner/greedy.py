@@ -1,7 +1,7 @@
 """One-pass packers for items sorted from the longest down.
 
-Each returns the row of every item, numbered from 0, and the count of rows that
-it opened. Time is O(n log n) and memory O(n), whatever `seq_len` is.
+Each returns a packing: the row of every item, from 0, and the count of rows
+opened. Time is O(n log n) and memory O(n), whatever `seq_len` is.
 """
 
 import numba
@@ -42,6 +42,16 @@ def descending(keys: Ints) -> Ints:
 
 
 @numba.njit(cache=True, nogil=True)
+def fewest_rows(sizes: Ints, seq_len: int) -> int:
+  """A lower bound: rows hold every slot, and no two items over half a row."""
+  total = long = 0
+  for size in sizes:
+    total += size
+    long += 2 * size > seq_len
+  return max((total + seq_len - 1) // seq_len, long)
+
+
+@numba.njit(cache=True, nogil=True)
 def side_by_side(
   sizes: Ints, costs: Ints, seq_len: int, rows: int
 ) -> tuple[Ints, int]:
@@ -69,7 +79,7 @@ def side_by_side(
       if sizes[shortest] <= room[row]:
         item = longest
         if sizes[item] > room[row]:
-          item = first_at_most(sizes, longest, shortest + 1, room[row])
+          item = _first_at_most(sizes, longest, shortest + 1, room[row])
           while skip[item] != item:
             skip[item] = skip[skip[item]]
             item = skip[item]
@@ -126,7 +136,7 @@ def best_fit(sizes: Ints, seq_len: int) -> tuple[Ints, int]:
 
 
 @numba.njit(inline="always")
-def first_at_most(sizes: Ints, start: int, stop: int, limit: int) -> int:
+def _first_at_most(sizes: Ints, start: int, stop: int, limit: int) -> int:
   """The first index in `start:stop` whose size is within `limit`, or `stop`."""
   span = stop - start
   while span > 1:

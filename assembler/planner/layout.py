@@ -1,4 +1,4 @@
-"""Deals rows to microbatches so that the rows of each cost about the same."""
+"""Turns a packing, which is a row for each item, into places and costs."""
 
 import numba
 import numpy as np
@@ -9,7 +9,7 @@ Ints = greedy.Ints
 
 
 @numba.njit(cache=True, nogil=True)
-def totals(values: Ints, row_of: Ints, row_count: int) -> Ints:
+def row_sums(values: Ints, row_of: Ints, row_count: int) -> Ints:
   """The sum of the items' values in each row."""
   sums = np.empty(row_count, np.int64)
   for row in range(row_count):
@@ -20,7 +20,7 @@ def totals(values: Ints, row_of: Ints, row_count: int) -> Ints:
 
 
 @numba.njit(cache=True, nogil=True)
-def lay_out(
+def place(
   items: Ints, sizes: Ints, row_of: Ints, ranking: Ints
 ) -> tuple[Ints, Ints, Ints]:
   """The order, row and offset of the items, with rows moved to their rank."""
@@ -36,18 +36,29 @@ def lay_out(
     row = ranking[rank]
     stop = start + cursor[row]
     cursor[row] = start
-    for place in range(start, stop):
-      placed_row[place] = rank
+    for slot in range(start, stop):
+      placed_row[slot] = rank
     start = stop
   order = np.empty(count, np.int64)
   offset = np.empty(count, np.int64)
   for item in range(count):
-    place = cursor[row_of[item]]
+    slot = cursor[row_of[item]]
     cursor[row_of[item]] += 1
-    order[place], offset[place] = items[item], sizes[item]
-  end, previous = 0, -1
-  for place in range(count):
-    end *= placed_row[place] == previous
-    previous = placed_row[place]
-    offset[place], end = end, end + offset[place]
+    order[slot], offset[slot] = items[item], sizes[item]
+  end, previous = 0, -1  # `offset` holds sizes until this pass sums them.
+  for slot in range(count):
+    end *= placed_row[slot] == previous
+    previous = placed_row[slot]
+    offset[slot], end = end, end + offset[slot]
   return order, placed_row, offset
+
+
+@numba.njit(cache=True, nogil=True)
+def imbalance(loads: Ints, ranking: Ints, rows: int) -> float:
+  """The costliest rows' load over the mean rows', when dealt by `ranking`."""
+  total = peaks = 0
+  for load in loads:
+    total += load
+  for rank in range(0, len(ranking), rows):
+    peaks += loads[ranking[rank]]
+  return peaks / total * rows if total else 1.0
