@@ -2,6 +2,9 @@
 
 from payloads.codec import decode
 from payloads.codec import encode
+from payloads.intake.ingestion import Ingested
+from payloads.intake.ingestion import ingest
+from payloads.intake.tokenizing import load_tokenizer
 from payloads.store.store import Store
 from payloads.store.writer import Writer
 from payloads.trainer_payload import RLTrainerPayload
@@ -9,6 +12,7 @@ from payloads.trajectory import Source
 from payloads.trajectory import Trajectory
 
 __all__ = [
+  "Ingested",
   "RLTrainerPayload",
   "Source",
   "Store",
@@ -16,4 +20,6 @@ __all__ = [
   "Writer",
   "decode",
   "encode",
+  "ingest",
+  "load_tokenizer",
 ]

@@ -37,7 +37,7 @@ def decode(
 ) -> trajectory.Trajectory | trainer_payload.RLTrainerPayload:
   """The inverse of `encode`. Device arrays come back as NumPy arrays."""
   try:
-    values = _unpack(data)
+    values = unpack(data)
     kind = _PAYLOAD if values["format"] == _PAYLOAD.name else TRAJECTORY
     kind.check(values, "the message")
     del values["format"], values["version"]
@@ -55,7 +55,7 @@ def decode(
 def ext_hook(code: int, data: bytes) -> Any:
   """Decodes the extension types of `encode`, for a `msgpack.Unpacker`."""
   if code == _CONTEXT_EXT:
-    return context.LineageContext.from_dict(_unpack(data))
+    return context.LineageContext.from_dict(unpack(data))
   if code == _ARRAY_EXT:
     dtype, shape, raw = msgpack.unpackb(data)
     return np.frombuffer(raw, dtype).reshape(shape).copy()
@@ -67,7 +67,8 @@ def _pack(value: Any) -> bytes:
   return packed
 
 
-def _unpack(data: bytes) -> Any:
+def unpack(data: bytes) -> Any:
+  """Decodes one msgpack value that may hold those extension types."""
   return msgpack.unpackb(data, ext_hook=ext_hook, strict_map_key=False)
 
 

@@ -66,18 +66,18 @@ def named(name: str, dtype: str, shape: Sequence[int] = ()) -> Field:
   return Field(name, name, dtype, tuple(shape))
 
 
-def as_token_ids(values: Any) -> Array:
+def as_token_ids(values: Any, name: str = "token_ids") -> Array:
   """Checks token ids and gives them as int32."""
-  ids = _numbers("token_ids", values)
+  ids = as_numbers(name, values)
   if ids.ndim != 1 or not ids.size:
     raise errors.InputError(
-      f"token_ids must be a flat list of at least one id, not shape {ids.shape}"
+      f"{name} must be a flat list of at least one id, not shape {ids.shape}"
     )
   if ids.dtype.kind == "b":
-    raise errors.InputError("token_ids must be integers, not booleans")
+    raise errors.InputError(f"{name} must be integers, not booleans")
   if ids.dtype.kind == "f" or ids.min() < 0 or ids.max() > _INT32.max:
     valid = (ids >= 0) & (ids <= _INT32.max) & (ids == np.floor(ids))
-    _require("token_ids", ids, valid, f"an integer from 0 to {_INT32.max}")
+    _require(name, ids, valid, f"an integer from 0 to {_INT32.max}")
   return ids.astype(np.int32)
 
 
@@ -120,7 +120,8 @@ def as_extra(name: str, values: Any, length: int) -> Array:
   return np.array(array, np.int32, order="C")
 
 
-def _numbers(name: str, values: Any) -> Array:
+def as_numbers(name: str, values: Any) -> Array:
+  """Checks a list of numbers and gives it as an array; null becomes NaN."""
   try:
     array = np.asarray(values)
     if array.dtype.kind in "OV":  # Nulls, huge integers or bfloat16.
@@ -137,7 +138,7 @@ def _numbers(name: str, values: Any) -> Array:
 
 
 def _per_token(name: str, values: Any, length: int, flat: bool = True) -> Array:
-  array = _numbers(name, values)
+  array = as_numbers(name, values)
   if flat and array.ndim != 1:
     raise errors.InputError(f"{name} must be flat, not shape {array.shape}")
   if len(array) != length:

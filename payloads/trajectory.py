@@ -208,7 +208,7 @@ def _check_labels(values: dict[str, Any]) -> None:
     values["source"] = _source(values["source"])
   for name in _NAMES:
     if values[name] is not None or name in _REQUIRED:
-      values[name] = _name(name, values[name])
+      values[name] = as_name(name, values[name])
   if values["reward"] is not None:
     values["reward"] = _finite("reward", values["reward"])
   elif values["advantages"] is None:
@@ -251,7 +251,9 @@ def _check_arrays(values: dict[str, Any]) -> None:
     values["advantages"] = fields.as_floats("advantages", advantages, mask)
   elif advantages is not None:
     values["advantages"] = _finite("advantages", advantages)
-  extras = {_name("an extra's name", k): v for k, v in values["extras"].items()}
+  extras = {
+    as_name("an extra's name", k): v for k, v in values["extras"].items()
+  }
   values["extras"] = {
     name: fields.as_extra(fields.EXTRAS + name, extras[name], length)
     for name in sorted(extras)
@@ -273,12 +275,13 @@ def _sequence_lengths(given: Any, total: int) -> tuple[int, ...]:
 def _source(given: Any) -> Source:
   try:
     file, line = Source(**given) if isinstance(given, Mapping) else given
-    return Source(_name("source.file", os.fspath(file)), operator.index(line))
+    return Source(as_name("source.file", os.fspath(file)), operator.index(line))
   except (TypeError, ValueError):
     raise _wrong_type("source", given, "a file and a line") from None
 
 
-def _name(field: str, value: Any) -> str:
+def as_name(field: str, value: Any) -> str:
+  """Checks an id or a name. A whole number becomes its digits."""
   if isinstance(value, str) and value:
     try:
       value.encode()

@@ -253,14 +253,17 @@ def _json(
   if not value:
     return None
   try:
-    return json.dumps(dict(value), default=_plain, sort_keys=True)
+    return json.dumps(dict(value), default=plain, sort_keys=True)
   except (TypeError, ValueError, RecursionError) as error:
     raise errors.InputError(
       f"{item.origin}: {name} must be JSON data: {error}"
     ) from None
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
+  """Lets `json.dumps` write NumPy values and dates."""
   if hasattr(value, "tolist"):
     return value.tolist()
+  if hasattr(value, "isoformat"):
+    return value.isoformat()
   raise TypeError(f"it holds a {type(value).__name__}")

@@ -84,6 +84,21 @@ class Writer:
     tip.catch_up()
     self._check_store()
 
+  @property
+  def layout(self) -> _Layout | None:
+    """The per-token fields that every trajectory must have, once one is in."""
+    return self._layout or self._tip.layout
+
+  def __contains__(self, trajectory_id: str) -> bool:
+    return (
+      trajectory_id in self._contents or trajectory_id in self._tip.contents
+    )
+
+  def use_tokenizer(self, tokenizer: log.Tokenizer) -> None:
+    """Sets `tokenizer`, or refuses one with another vocabulary."""
+    _check_tokenizer(tokenizer, self.tokenizer or self._tip.tokenizer)
+    self.tokenizer = self.tokenizer or tokenizer
+
   def write(self, item: trajectory.Trajectory) -> bool:
     """Adds a trajectory, and returns whether it was new.
 
@@ -109,7 +124,7 @@ class Writer:
     columns = tuple(row.arrays)
     if columns not in self._rows:
       layout = _shared_layout(columns)
-      _check_layout(item.origin, layout, self._layout or self._tip.layout)
+      _check_layout(item.origin, layout, self.layout)
       self._layout = layout
     self._rows[columns].append(row)
     self._contents[name] = content
@@ -214,12 +229,7 @@ class Writer:
         f"{self._tip.log.folder} ends with a seal, so the store takes no more "
         "trajectories; write to another store"
       )
-    ours, theirs = self.tokenizer, self._tip.tokenizer
-    if ours and theirs and ours.fingerprint != theirs.fingerprint:
-      raise errors.InputError(
-        f"the store's text was tokenized by {theirs.name}, and {ours.name} has "
-        "another vocabulary; use the first tokenizer or another store"
-      )
+    _check_tokenizer(self.tokenizer, self._tip.tokenizer)
 
   def _discard(self) -> None:
     self._closed = True
@@ -257,6 +267,16 @@ def _check_layout(origin: str, ours: _Layout, rest: _Layout | None) -> None:
     f"{origin}: the trajectory {' and '.join(faults)}, unlike the others in "
     "the store; give a per-token field for all trajectories or for none"
   )
+
+
+def _check_tokenizer(
+  ours: log.Tokenizer | None, theirs: log.Tokenizer | None
+) -> None:
+  if ours and theirs and ours.fingerprint != theirs.fingerprint:
+    raise errors.InputError(
+      f"the store's text was tokenized by {theirs.name}, and {ours.name} has "
+      "another vocabulary; use the first tokenizer or another store"
+    )
 
 
 def _clash(origin: str, name: str) -> errors.InputError:

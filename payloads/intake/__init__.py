@@ -1,0 +1,1 @@
+"""From files to a store: finding, decoding, tokenizing and naming."""

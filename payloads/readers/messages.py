@@ -1,0 +1,139 @@
+"""Conversations in the many spellings of OpenAI's, brought to one."""
+
+from collections.abc import Mapping, Sequence
+import json
+import reprlib
+from typing import Any, NamedTuple
+
+from lineage import errors
+
+Message = dict[str, Any]
+
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+
+
+class Chat(NamedTuple):
+  """A conversation, in the shape that chat templates take.
+
+  Attributes:
+    messages: Each has `role` and a string `content`.
+    sampled: The places of the messages that the policy wrote.
+    tools: The definitions that the policy was shown.
+  """
+
+  messages: list[Message]
+  sampled: list[int]
+  tools: list[Any] | None
+
+  @property
+  def prompt(self) -> list[Message]:
+    """What precedes the policy's first message."""
+    return self.messages[: self.sampled[0] if self.sampled else None]
+
+
+def chat(prompt: Any, completion: Any, tools: Any = None) -> Chat:
+  """A conversation in which only the completion's assistant is trained.
+
+  Args:
+    prompt: A user's text, or messages.
+    completion: An assistant's text, or messages. An empty message, or one with
+      a `weight` of 0, is not trained.
+    tools: Definitions of tools, or their JSON.
+  """
+  given = _listed("prompt", prompt, "user")
+  first = len(given)
+  given += _listed("completion", completion, "assistant")
+  messages = [_message(message) for message in given]
+  sampled = [
+    at
+    for at, message in enumerate(messages[first:], first)
+    if message["role"] == "assistant"
+    and message != {"role": "assistant", "content": ""}
+    and given[at].get("weight") != 0
+  ]
+  tools = [_tool(tool) for tool in _decoded(tools) or ()]
+  return Chat(messages, sampled, tools or None)
+
+
+def text_of(content: Any) -> str:
+  """A message's content, which may be null or a list of parts, as text."""
+  if content is None or isinstance(content, str):
+    return content or ""
+  if isinstance(content, list):
+    return "".join(map(text_of, content))
+  if isinstance(content, Mapping) and isinstance(content.get("text"), str):
+    return str(content["text"])
+  raise errors.InputError(
+    f"a message holds {reprlib.repr(content)}, which is not text; only text "
+    "can be tokenized, so record token ids instead"
+  )
+
+
+def _listed(name: str, value: Any, role: str) -> list[Any]:
+  if isinstance(value, str):
+    return [{"role": role, "content": value}]
+  if isinstance(value, Mapping):
+    return [value]
+  if value is None or isinstance(value, Sequence):
+    return list(value or ())
+  raise errors.InputError(
+    f"{name} is {reprlib.repr(value)}; it must be text or a list of messages"
+  )
+
+
+def _message(given: Any) -> Message:
+  if not isinstance(given, Mapping) or given.get("role") not in _ROLES:
+    raise errors.InputError(
+      f"{reprlib.repr(given)} is not a message; it needs a role among "
+      f"{', '.join(_ROLES)}"
+    )
+  calls = _decoded(given.get("tool_calls")) or []
+  if given.get("function_call"):
+    calls = [*calls, given["function_call"]]
+  content = given.get("content")
+  if "content" not in given and (unread := given.keys() & {"text", "value"}):
+    raise errors.InputError(f"a message has {min(unread)}; call it content")
+  reasoning = given.get("reasoning_content") or given.get("reasoning")
+  optional = {
+    "reasoning_content": text_of(reasoning),
+    "tool_calls": [_call(_decoded(call)) for call in calls],
+    "tool_call_id": given.get("tool_call_id"),
+    "name": given.get("name"),
+  }
+  return {
+    "role": "tool" if given["role"] == "function" else given["role"],
+    "content": text_of(content) or text_of(given.get("refusal")),
+    **{key: value for key, value in optional.items() if value},
+  }
+
+
+def _call(given: Any) -> Message:
+  function = given.get("function") or given if isinstance(given, dict) else {}
+  if not isinstance(function.get("name"), str):
+    raise errors.InputError(
+      f"{reprlib.repr(given)} is not a tool call; it needs name and arguments"
+    )
+  arguments = _decoded(function.get("arguments"))
+  return {
+    "id": given.get("id") or "",
+    "type": "function",
+    "function": {
+      "name": function["name"],
+      "arguments": {} if arguments is None else arguments,
+    },
+  }
+
+
+def _tool(given: Any) -> Message:
+  given = _decoded(given)
+  function = given.get("function") or given
+  kept = {k: v for k, v in function.items() if k != "type" and v is not None}
+  return {"type": "function", "function": kept}
+
+
+def _decoded(value: Any) -> Any:
+  """Undoes JSON in a string. What a model wrote may not parse, and stays."""
+  try:
+    return json.loads(value) if isinstance(value, str) else value
+  except ValueError:
+    return value
