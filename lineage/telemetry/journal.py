@@ -5,16 +5,14 @@ order of their names. `Journal` writes either form and `Tail` follows both.
 """
 
 from collections.abc import Iterator
-import contextlib
 import io
+import json
 import logging
 import os
 import re
 import secrets
 import threading
 import time
-
-import orjson
 
 from lineage import errors
 from lineage import files
@@ -143,10 +141,16 @@ def _ending_of_torn_line(file: io.FileIO) -> bytes:
   if not torn:
     return b""
   for ending in _ENDINGS:
-    with contextlib.suppress(orjson.JSONDecodeError):
-      orjson.loads(torn + ending + b'"torn":true}')
+    if _is_whole(torn + ending + b'"torn":true}'):
       return ending + b'"torn":true}\n'
   return b"\n"
+
+
+def _is_whole(line: bytes) -> bool:
+  try:
+    return isinstance(json.loads(line), dict)
+  except (ValueError, RecursionError):
+    return False
 
 
 class Tail:
@@ -164,18 +168,23 @@ class Tail:
 
     A last line that is not whole yet is held back.
     """
-    grown = [
-      name
-      for name, stat in sorted(self._folder.stats().items())
-      if (name == self._only if self._only else name.endswith(".jsonl"))
-      and stat.size > self._sizes.get(name, 0)
-    ]
+    grown = (
+      [self._only]
+      if self._only
+      else [
+        name
+        for name, stat in sorted(self._folder.stats().items())
+        if name.endswith(".jsonl")
+        and not name.startswith(".")
+        and stat.size > self._sizes.get(name, 0)
+      ]
+    )
     for name, data in self._chunks(grown):
       self._sizes[name] = self._sizes.get(name, 0) + len(data)
       *lines, rest = (self._unfinished.pop(name, b"") + data).split(b"\n")
       first = self._lines.get(name, 1)
       self._lines[name] = first + len(lines)
-      if rest.rstrip().endswith(b"}") and rest.count(b"{") == rest.count(b"}"):
+      if _is_whole(rest):
         lines.append(rest)
       elif rest:
         self._unfinished[name] = rest

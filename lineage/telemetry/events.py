@@ -1,0 +1,311 @@
+"""Events: what each process did, in a shard that it alone writes."""
+
+from collections.abc import Mapping
+import dataclasses
+import datetime
+import heapq
+import json
+import operator
+import os
+import threading
+from typing import Any, Self
+import uuid
+
+from lineage import errors
+from lineage import files
+from lineage.telemetry import journal
+
+SCHEMA_VERSION = 1
+_SHARDS = {
+  "trainer": "train-{instance}",
+  "rollout": "rollout-{worker}-{instance}",
+  "eval": "eval-{instance}",
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Provenance:
+  """Who wrote an event, and where the run stood. None is "does not apply"."""
+
+  train_step: int | None = None
+  rollout_step: int | None = None
+  weight_step: int | None = None
+  eval_sequence: int | None = None
+  worker_index: int | None = None
+  instance_id: str
+  policy: str | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Event:
+  """One line of a shard.
+
+  Attributes:
+    created_at: In UTC, as ISO 8601.
+    stream: `trainer`, `rollout` or `eval`.
+    sequence: Its place in its shard, from 0.
+  """
+
+  schema_version: int = SCHEMA_VERSION
+  event_id: str
+  created_at: str
+  run_id: str
+  stream: str
+  event_type: str
+  sequence: int
+  payload: dict[str, Any]
+  provenance: Provenance
+
+  @property
+  def time(self) -> float:
+    """`created_at` in Unix seconds."""
+    return datetime.datetime.fromisoformat(self.created_at).timestamp()
+
+  def to_dict(self) -> dict[str, Any]:
+    """The event as plain data, keyed by its field names."""
+    return {**vars(self), "provenance": dict(vars(self.provenance))}
+
+  def encode(self) -> bytes:
+    """One line of strict JSON."""
+    text = json.dumps(_plain(self.to_dict()), separators=(",", ":"))
+    return f"{text}\n".encode()
+
+  @classmethod
+  def decode(cls, line: bytes) -> Self:
+    """The inverse of `encode`. Fields that it does not know are left out."""
+    try:
+      fields = json.loads(line)
+      if fields["schema_version"] != SCHEMA_VERSION:
+        raise errors.InputError(
+          f"event has schema_version {fields['schema_version']!r}, and this "
+          f"release reads version {SCHEMA_VERSION}; upgrade Provender"
+        )
+      provenance = build(Provenance, fields["provenance"])
+      event: Self = build(cls, {**fields, "provenance": provenance})
+      datetime.datetime.fromisoformat(event.created_at)
+    except errors.InputError:
+      raise
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+      raise errors.CorruptError(f"corrupt line ({error})") from None
+    return event
+
+
+class EventWriter:
+  """Owns one new shard. When `emit` returns, its event is durable.
+
+  Attributes:
+    folder: The folder that holds `events/`.
+    instance_id: New for every writer, so that attempts never share a shard.
+    shard: The shard's name, such as `rollout-3-{instance_id}`.
+    path: The shard's file, or in a bucket the pattern of its parts.
+  """
+
+  def __init__(
+    self,
+    run_dir: files.Location | files.Folder,
+    stream: str,
+    *,
+    worker_index: int | None = None,
+    policy: str | None = None,
+    run_id: str | None = None,
+    metadata_path: files.Location | None = None,
+  ):
+    """Writes under `{metadata_path}/{run_id}` if given, else in `run_dir`.
+
+    `run_id` is the run folder's name by default. Rollout workers must give
+    `worker_index`.
+    """
+    if stream not in _SHARDS:
+      raise errors.InputError(
+        f"stream must be one of {', '.join(_SHARDS)}; got {stream!r}"
+      )
+    if worker_index is not None or stream == "rollout":
+      worker_index = _count("worker_index", worker_index)
+    self.folder, self.run_id = locate(run_dir, run_id, metadata_path)
+    self.stream = stream
+    self.worker_index = worker_index
+    self.policy = policy
+    self.instance_id = journal.new_instance_id()
+    self.shard = _SHARDS[stream].format(
+      worker=worker_index, instance=self.instance_id
+    )
+    self._journal = journal.Journal(self.folder / "events", self.shard)
+    self.path = self.folder.locate(f"events/{self._journal.file_name}")
+    self._lock = threading.Lock()
+    self._sequence = 0
+
+  def __enter__(self) -> Self:
+    return self
+
+  def __exit__(self, *exception: Any) -> None:
+    self.close()
+
+  def emit(
+    self,
+    event_type: str,
+    payload: Mapping[str, Any] | None = None,
+    *,
+    train_step: int | None = None,
+    rollout_step: int | None = None,
+    weight_step: int | None = None,
+    eval_sequence: int | None = None,
+    policy: str | None = None,
+  ) -> Event:
+    """Writes an event that happened now. The payload may hold arrays."""
+    steps: dict[str, Any] = {
+      "train_step": train_step,
+      "rollout_step": rollout_step,
+      "weight_step": weight_step,
+      "eval_sequence": eval_sequence,
+    }
+    steps = {k: _count(k, v) for k, v in steps.items() if v is not None}
+    now = datetime.datetime.now(datetime.UTC)
+    return self.append(
+      Event(
+        event_id=uuid.uuid4().hex,
+        created_at=now.isoformat(timespec="microseconds"),
+        run_id=self.run_id,
+        stream=self.stream,
+        event_type=event_type,
+        sequence=0,
+        payload=dict(payload or {}),
+        provenance=Provenance(
+          **steps,
+          worker_index=self.worker_index,
+          instance_id=self.instance_id,
+          policy=policy or self.policy,
+        ),
+      )
+    )
+
+  def append(self, event: Event) -> Event:
+    """Writes an event as this shard's next, and returns it as it is stored."""
+    for name, theirs, ours in (
+      ("run", event.run_id, self.run_id),
+      ("stream", event.stream, self.stream),
+      ("instance", event.provenance.instance_id, self.instance_id),
+    ):
+      if theirs != ours:
+        raise errors.InputError(
+          f"shard {self.shard} takes events of {name} {ours!r}, not of "
+          f"{theirs!r}; give each its own writer"
+        )
+    with self._lock:
+      line = dataclasses.replace(event, sequence=self._sequence).encode()
+      try:
+        stored = Event.decode(line)
+      except errors.CorruptError as error:
+        raise errors.InputError(
+          f"event {event.event_type!r} would be read as a {error}"
+        ) from None
+      # A write that fails may still land, so its number is never used again.
+      self._sequence += 1
+      self._journal.append(line)
+      self._journal.flush()
+    return stored
+
+  def close(self) -> None:
+    """Lets go of the shard."""
+    self._journal.close()
+
+
+class EventReader:
+  """The events of every shard of a run. Several threads may share it.
+
+  Attributes:
+    folder: The folder that holds `events/`.
+    problems: Each gap, corrupt line and unknown version, as `file:line: why`.
+      A torn last line is none: its event was never acknowledged.
+  """
+
+  def __init__(self, run_dir: files.Location | files.Folder):
+    self.folder = files.Folder(run_dir)
+    self.problems: list[str] = []
+    self._tail = journal.Tail(self.folder / "events")
+    self._lock = threading.Lock()
+    self._shards: dict[str, list[Event]] = {}
+    self.refresh()
+
+  def refresh(self) -> None:
+    """Reads the bytes that are new."""
+    with self._lock:
+      for shard, name, first, lines in self._tail.read():
+        for number, line in enumerate(lines, first):
+          if line.strip() and (why := self._add(shard, line)):
+            where = self.folder.locate(f"events/{name}")
+            self.problems.append(f"{where}:{number}: {why}")
+
+  @property
+  def shards(self) -> dict[str, list[Event]]:
+    """Each shard's events, by its name."""
+    with self._lock:
+      return {name: list(s) for name, s in sorted(self._shards.items()) if s}
+
+  @property
+  def events(self) -> list[Event]:
+    """All events by time. A shard keeps its order whatever its clock did."""
+    return list(heapq.merge(*self.shards.values(), key=lambda e: e.time))
+
+  def _add(self, shard: str, line: bytes) -> str | None:
+    try:
+      event = Event.decode(line)
+    except errors.ProvenderError as error:
+      return str(error)
+    events = self._shards.setdefault(shard, [])
+    expected = events[-1].sequence + 1 if events else 0
+    if event.sequence < expected:
+      return f"sequence {event.sequence} is repeated or out of order"
+    events.append(event)
+    if event.sequence > expected:
+      return f"gap: expected sequence {expected}, found {event.sequence}"
+    return None
+
+
+def locate(
+  run_dir: files.Location | files.Folder,
+  run_id: str | None = None,
+  metadata_path: files.Location | None = None,
+) -> tuple[files.Folder, str]:
+  """The folder that holds a run's `events/`, and the run's id."""
+  folder = files.Folder(run_dir)
+  if run_id is not None:
+    journal.checked_name("run_id", run_id)
+  run_id = run_id or os.path.basename(os.path.normpath(folder.url))
+  return files.Folder(
+    metadata_path
+  ) / run_id if metadata_path else folder, run_id
+
+
+def _count(name: str, value: Any) -> int:
+  try:
+    if (count := operator.index(value)) >= 0:
+      return count
+  except TypeError:
+    pass
+  raise errors.InputError(f"{name} must be an integer from 0; got {value!r}")
+
+
+def _plain(fields: Mapping[str, Any]) -> Any:
+  """Arrays become lists, paths text, and NaN and infinities their names."""
+
+  def convert(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else os.fspath(value)
+
+  try:
+    return json.loads(json.dumps(fields, default=convert), parse_constant=str)
+  except (TypeError, ValueError) as error:
+    raise errors.InputError(
+      f"the payload of event {fields['event_type']!r} must hold only JSON "
+      f"data, arrays and paths: {error}"
+    ) from None
+
+
+def build(cls: Any, fields: Mapping[str, Any]) -> Any:
+  """A dataclass from the fields that it knows, with their types checked."""
+  known = {}
+  for field in dataclasses.fields(cls):
+    value = known[field.name] = fields.get(field.name)
+    kind: Any = dict if field.name == "payload" else field.type
+    if not isinstance(value, kind):
+      raise TypeError(f"{field.name} is {value!r}")
+  return cls(**known)

@@ -1,0 +1,166 @@
+"""A run's state, rebuilt from its event shards alone."""
+
+from collections.abc import Sequence
+import dataclasses
+from typing import Any
+
+from lineage import errors
+from lineage import files
+from lineage.telemetry import events
+from lineage.telemetry import liveness
+from lineage.telemetry import worker
+
+_ENDS = {"worker_completed": "completed", "worker_failed": "failed"}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ProcessState:
+  """One attempt of one worker. Times are Unix seconds.
+
+  Attributes:
+    state: `running`, `completed`, `failed`, or `died` if it wrote no end.
+    provenance: Its identity, and the last value that it gave for each step.
+    events: How many it wrote.
+  """
+
+  shard: str
+  stream: str
+  state: str
+  reason: str | None
+  host: str | None
+  pid: int | None
+  started: float
+  last_seen: float
+  events: int
+  provenance: events.Provenance
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunState:
+  """What `provender status` shows.
+
+  Attributes:
+    state: `running`, `completed` or `failed`, by each policy's latest trainer.
+    train_step: The highest of the policies' last reported steps.
+    train_steps: That step for each named policy.
+    processes: Every attempt, oldest first.
+    problems: The gaps, corrupt lines and unknown versions in the shards.
+  """
+
+  run_id: str
+  state: str
+  train_step: int | None
+  train_steps: dict[str, int]
+  processes: list[ProcessState]
+  artifacts: list[worker.ArtifactRef]
+  trackers: list[worker.TrackerRef]
+  problems: list[str]
+
+  def to_dict(self) -> dict[str, Any]:
+    """The state as plain data, with each process's provenance inlined."""
+    fields = dataclasses.asdict(self)
+    for process in fields["processes"]:
+      process.update(process.pop("provenance"))
+    return fields
+
+
+def read_run_state(
+  run: files.Location | files.Folder | events.EventReader,
+) -> RunState:
+  """The state of a run folder now. Given a reader, it reads only new bytes."""
+  reader = (
+    run if isinstance(run, events.EventReader) else events.EventReader(run)
+  )
+  # Looking before reading keeps a clean end in between from passing for death.
+  observer = liveness.Observer(reader.folder)
+  reader.refresh()
+  shards, problems = reader.shards, list(reader.problems)
+  if not shards:
+    raise errors.InputError(
+      problems[0]
+      if problems
+      else f"{reader.folder} has no events; give a run folder, or "
+      "METADATA_PATH/RUN_ID if its events are kept apart"
+    )
+  processes = sorted(
+    (_process(name, shard, observer) for name, shard in shards.items()),
+    key=lambda process: process.started,
+  )
+  steps: dict[str | None, int] = {}
+  artifacts: dict[tuple[str, str, int | None], worker.ArtifactRef] = {}
+  trackers: dict[worker.TrackerRef, None] = {}
+  for event in (e for process in processes for e in shards[process.shard]):
+    if event.stream == "trainer" and event.provenance.train_step is not None:
+      steps[event.provenance.policy] = event.provenance.train_step
+    try:
+      if event.event_type == "artifact_registered":
+        ref = events.build(worker.ArtifactRef, event.payload)
+        artifacts[ref.name, ref.stream, ref.worker] = ref
+      elif event.event_type == "tracker_registered":
+        trackers[events.build(worker.TrackerRef, event.payload)] = None
+    except TypeError as error:
+      problems.append(f"event {event.event_id} is no valid ref: {error}")
+  return RunState(
+    run_id=shards[processes[-1].shard][0].run_id,
+    state=_overall(processes),
+    train_step=max(steps.values(), default=None),
+    train_steps={policy: step for policy, step in steps.items() if policy},
+    processes=processes,
+    artifacts=list(artifacts.values()),
+    trackers=list(trackers),
+    problems=problems,
+  )
+
+
+def _process(
+  name: str, shard: Sequence[events.Event], observer: liveness.Observer
+) -> ProcessState:
+  first = shard[0]
+  start = first.payload if first.event_type == "worker_started" else {}
+  last_seen = max(shard[-1].time, observer.last_beat(name))
+  # The first end of an attempt stands.
+  if end := next((e for e in shard if e.event_type in _ENDS), None):
+    state, reason = _ENDS[end.event_type], end.payload.get("reason")
+  else:
+    period_s = start.get("heartbeat_s", worker.HEARTBEAT_S)
+    reason = observer.death(name, start.get("host"), last_seen, period_s)
+    state = "died" if reason else "running"
+  latest = {
+    field: value
+    for event in shard
+    for field, value in vars(event.provenance).items()
+    if value is not None and field != "policy"
+  }
+  return ProcessState(
+    shard=name,
+    stream=first.stream,
+    state=state,
+    reason=reason,
+    host=start.get("host"),
+    pid=start.get("pid"),
+    started=first.time,
+    last_seen=last_seen,
+    events=len(shard),
+    provenance=dataclasses.replace(first.provenance, **latest),
+  )
+
+
+def _overall(processes: Sequence[ProcessState]) -> str:
+  """Trainers decide, by their first host; with none, all workers do."""
+  deciding = [
+    process
+    for process in processes
+    if process.stream == "trainer" and not process.provenance.worker_index
+  ]
+  # A second trainer that was refused does not end the one that holds the run.
+  running_last = sorted(
+    deciding or processes, key=lambda p: p.state == "running"
+  )
+  latest = {
+    (p.stream, p.provenance.policy, p.provenance.worker_index or 0): p.state
+    for p in running_last
+  }
+  states = set(latest.values())
+  if states & {"failed", "died"}:
+    return "failed"
+  return "running" if "running" in states else "completed"

@@ -1,0 +1,145 @@
+"""One process's account of itself: its start, its refs and its end."""
+
+from collections.abc import Iterable
+import dataclasses
+import logging
+import os
+import socket
+from typing import Any, Self
+
+from lineage import errors
+from lineage import files
+from lineage.telemetry import events
+from lineage.telemetry import liveness
+
+HEARTBEAT_S = 5.0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ArtifactRef:
+  """A file or folder that a worker writes, such as its shard."""
+
+  name: str
+  path: str
+  type: str
+  stream: str
+  worker: int | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrackerRef:
+  """Where a stream's metrics are in a tracker. `run_id` is the tracker's."""
+
+  tracker: str
+  stream: str
+  run_id: str
+  project: str | None = None
+  url: str | None = None
+
+
+class Worker(events.EventWriter):
+  """An event writer that also reports its start, its heartbeats and its end.
+
+  ```python
+  with Worker(run_dir, "trainer", checkpoints=folder) as worker:
+    for step in ...:
+      worker.emit("step_completed", train_step=step)
+  ```
+
+  Leaving the block completes the attempt, or on an exception fails it.
+  """
+
+  def __init__(
+    self,
+    run_dir: files.Location | files.Folder,
+    stream: str,
+    *,
+    worker_index: int | None = None,
+    policy: str | None = None,
+    run_id: str | None = None,
+    metadata_path: files.Location | None = None,
+    checkpoints: files.Location | None = None,
+    trackers: Iterable[TrackerRef] = (),
+    heartbeat_s: float = HEARTBEAT_S,
+  ):
+    """Writes `worker_started`, and registers the shard and what is given.
+
+    The eval worker whose index is 0 or None owns that stream, and also writes
+    `stream_initialized`.
+    """
+    super().__init__(
+      run_dir,
+      stream,
+      worker_index=worker_index,
+      policy=policy,
+      run_id=run_id,
+      metadata_path=metadata_path,
+    )
+    self._ended = False
+    # The lock comes first: no reader may see a start and find the lock free.
+    self._pulse = liveness.Pulse(self.folder, self.shard, heartbeat_s)
+    try:
+      process = {"host": socket.gethostname(), "pid": os.getpid()}
+      self.emit("worker_started", {**process, "heartbeat_s": heartbeat_s})
+      if stream == "eval" and not worker_index:
+        self.emit("stream_initialized")
+      self.register_artifact(self.shard, self.path, "events")
+      if checkpoints is not None:
+        name = f"{policy}/checkpoints" if policy else "checkpoints"
+        self.register_artifact(name, checkpoints, "checkpoints")
+      for tracker in trackers:
+        self.register_tracker(tracker)
+    except BaseException as error:
+      self.__exit__(type(error), error, None)
+      raise
+
+  def __enter__(self) -> Self:
+    return self
+
+  def __exit__(self, *exception: Any) -> None:
+    error = exception[1]
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+      self.close()
+      return
+    try:
+      self.fail(f"{type(error).__name__}: {error}".removesuffix(": "))
+    except (errors.RetryableError, OSError) as second:
+      # The error that ended the work matters more, so it is the one raised.
+      logging.getLogger(__name__).warning(
+        "the failure of %s was not recorded: %s", self.shard, second
+      )
+
+  def register_artifact(
+    self, name: str, path: files.Location, type: str
+  ) -> None:
+    """Records a file or folder. A later ref of the same name replaces it."""
+    ref = ArtifactRef(
+      name=name,
+      path=files.Folder(path).url,
+      type=type,
+      stream=self.stream,
+      worker=self.worker_index,
+    )
+    self.emit("artifact_registered", dataclasses.asdict(ref))
+
+  def register_tracker(self, ref: TrackerRef) -> None:
+    """Records where this process's metrics are in a tracker."""
+    self.emit("tracker_registered", dataclasses.asdict(ref))
+
+  def close(self, reason: str | None = None) -> None:
+    """Ends the attempt as completed, unless it has ended."""
+    self._end("worker_completed", reason)
+
+  def fail(self, reason: str) -> None:
+    """Ends the attempt as failed, unless it has ended."""
+    self._end("worker_failed", reason)
+
+  def _end(self, event_type: str, reason: str | None) -> None:
+    if self._ended:
+      return
+    self._ended = True
+    try:
+      self.emit(event_type, {"reason": reason})
+    finally:
+      self._pulse.stop()
+      super().close()
