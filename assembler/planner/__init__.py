@@ -91,7 +91,7 @@ def _tightest(
     key=lambda packing: packing[1],
   )
   if effort == "thorough" and used > goal:
-    return search.tighten(sizes, row_of, used, seq_len, goal)
+    row_of, used = search.tighten(sizes, row_of, used, seq_len, goal)
   return row_of, used
 
 

@@ -32,9 +32,9 @@ def descending(keys: Ints) -> Ints:
     for digit in range(256):
       start -= starts[digit]
       starts[digit] = start
-    for item in order:
-      digit = keys[item] >> shift & 255
-      spare[starts[digit]] = item
+    for place in range(count):
+      digit = keys[order[place]] >> shift & 255
+      spare[starts[digit]] = order[place]
       starts[digit] += 1
     order, spare = spare, order
     shift += 8
@@ -112,7 +112,7 @@ def best_fit(sizes: Ints, seq_len: int) -> tuple[Ints, int]:
   # the rows that fit form a stack with the best on top.
   waiting = np.empty(count, np.int64)
   fitting = np.empty(count, np.int64)
-  waits = fits = opened = np.int64(0)
+  waits = fits = opened = 0
   for item in range(count):
     most = seq_len - sizes[item]
     while waits and used[waiting[0]] <= most:
@@ -132,7 +132,7 @@ def best_fit(sizes: Ints, seq_len: int) -> tuple[Ints, int]:
       if used[row] + sizes[count - 1] <= seq_len:
         _push(waiting, waits, used, row)
         waits += 1
-  return row_of, int(opened)
+  return row_of, opened
 
 
 @numba.njit(inline="always")

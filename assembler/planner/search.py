@@ -35,6 +35,7 @@ class _Rows(NamedTuple):
   sizes: Ints  # By item, from the longest down.
 
 
+# numba's cache watches only this file: touch it when `greedy.best_fit` changes.
 @numba.njit(cache=True, nogil=True)
 def tighten(
   sizes: Ints, row_of: Ints, row_count: int, seq_len: int, goal: int
@@ -56,11 +57,11 @@ def tighten(
   best, fewest = np.empty(count, np.int64), row_count
   for item in range(count):
     pool[item], best[item] = item, row_of[item]
-  _append(rows, np.int64(0), pool, row_of, row_count, seq_len)
+  _append(rows, 0, pool, row_of, row_count, seq_len)
   budget = min(_WORK_AN_ITEM * count, _MOST_WORK)
-  draw = np.int64(1)
+  draw = 1
   while budget > 0 and fewest > goal:
-    pooled = np.int64(0)
+    pooled = 0
     for _ in range(min(_DISSOLVED, row_count - 1)):
       draw = _next(draw)
       row = draw % row_count
@@ -112,7 +113,7 @@ def _trade(
       one = other = after[one]
   if not gain:
     return pooled, budget
-  kept = np.int64(0)
+  kept = 0
   for place in range(pooled):
     if place == taken[0] or place == taken[1]:
       _link(rows, row, pool[place])
