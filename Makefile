@@ -1,0 +1,64 @@
+# Each target sets up what it needs. Only Python 3.11 or later is assumed.
+PYTHON ?= python3
+VENV ?= .venv
+# Tunix needs Python 3.12 and an older JAX, so the peers live apart.
+PEERS_PYTHON ?= 3.12
+PEERS_VENV ?= .venv-peers
+
+BIN := $(VENV)/bin
+UV := $(BIN)/uv
+PINS := third_party/requirements.txt
+INSTALL := $(UV) pip install --python $(VENV) --constraints $(PINS) --editable
+
+# Trust the machine's certificates, as pip does.
+export UV_SYSTEM_CERTS ?= 1
+
+.PHONY: help demo test lint install peers bench pins
+
+help:  ## List the targets.
+	@awk -F ':.*## ' 'NF == 2 {printf "make %-8s %s\n", $$1, $$2}' Makefile
+
+demo: $(VENV)/.has-core  ## Sample, pack, train, resume and trace a tiny policy.
+	$(BIN)/provender demo
+
+test: $(VENV)/.has-test  ## Run the tests; ARGS goes to pytest.
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: $(VENV)/.has-all $(VENV)/.has-lint  ## Check style, types and imports.
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+install: $(VENV)/.has-all  ## Install Provender with every extra.
+
+peers: $(PEERS_VENV)/.has-peers  ## Install Tunix and TRL in their own environment.
+
+bench: peers  ## Measure Provender beside its peers; ARGS goes to the benchmark.
+	PROVENDER_TUNIX_PYTHON="$(abspath $(PEERS_VENV))/bin/python" \
+	  $(PEERS_VENV)/bin/python -m benchmarks $(ARGS)
+
+pins: | $(UV)  ## Pin what pyproject.toml asks for; ARGS=--upgrade moves old pins.
+	$(UV) pip compile pyproject.toml --all-extras --universal --quiet \
+	  --python-version 3.11 --no-annotate --custom-compile-command "make pins" \
+	  --output-file $(PINS) $(ARGS)
+
+$(UV):
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "uv>=0.13,<0.14"
+
+$(VENV)/.has-core: pyproject.toml $(PINS) | $(UV)
+	$(INSTALL) .
+	@touch $@
+
+$(VENV)/.has-%: pyproject.toml $(PINS) | $(UV)
+	$(INSTALL) ".[$*]"
+	@touch $@
+
+# pyenv hides the versions that are not selected.
+$(PEERS_VENV)/bin/python: | $(UV)
+	PYENV_VERSION=3.12 $(UV) venv --python $(PEERS_PYTHON) $(PEERS_VENV)
+
+$(PEERS_VENV)/.has-peers: pyproject.toml third_party/peers.txt | $(PEERS_VENV)/bin/python $(UV)
+	$(UV) pip install --python $(PEERS_VENV) -r third_party/peers.txt --editable .
+	@touch $@

@@ -1,0 +1,6 @@
+load("//third_party:python.bzl", "package_library")
+
+package_library(
+    name = "assembler",
+    deps = ["//payloads"],
+)

@@ -1,0 +1,3 @@
+load("//third_party:python.bzl", "package_library")
+
+package_library(name = "lineage")
