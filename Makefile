@@ -16,7 +16,7 @@ export UV_SYSTEM_CERTS ?= 1
 .PHONY: help demo test lint install peers bench pins
 
 help:  ## List the targets.
-	@awk -F ':.*## ' 'NF == 2 {printf "make %-8s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z]+:/ {printf "make %-8s %s\n", $$1, $$2}' Makefile
 
 demo: $(VENV)/.has-core  ## Sample, pack, train, resume and trace a tiny policy.
 	$(BIN)/provender demo
