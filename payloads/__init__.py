@@ -2,6 +2,8 @@
 
 from payloads.codec import decode
 from payloads.codec import encode
+from payloads.exporting import export
+from payloads.health.inspection import inspect
 from payloads.intake.ingestion import Ingested
 from payloads.intake.ingestion import ingest
 from payloads.intake.tokenizing import load_tokenizer
@@ -20,6 +22,8 @@ __all__ = [
   "Writer",
   "decode",
   "encode",
+  "export",
   "ingest",
+  "inspect",
   "load_tokenizer",
 ]

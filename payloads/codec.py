@@ -26,10 +26,13 @@ def encode(
   An encoded trajectory is a native record, so a file of them can be ingested.
   """
   if isinstance(item, trajectory.Trajectory):
-    kind, values = TRAJECTORY, item.to_record()
-  else:
-    kind, values = _PAYLOAD, vars(item)
-  return _pack({"format": kind.name, "version": kind.version, **values})
+    return encode_record(item.to_record())
+  return _pack_as(_PAYLOAD, vars(item))
+
+
+def encode_record(record: dict[str, Any]) -> bytes:
+  """Encodes a native record."""
+  return _pack_as(TRAJECTORY, record)
 
 
 def decode(
@@ -42,6 +45,7 @@ def decode(
     kind.check(values, "the message")
     del values["format"], values["version"]
     if kind is TRAJECTORY:
+      values.pop("tokenizer", None)  # An export names its store's.
       return trajectory.Trajectory.from_record(values)
     return trainer_payload.RLTrainerPayload(**values)
   except errors.InputError:
@@ -60,6 +64,10 @@ def ext_hook(code: int, data: bytes) -> Any:
     dtype, shape, raw = msgpack.unpackb(data)
     return np.frombuffer(raw, dtype).reshape(shape).copy()
   raise errors.InputError(f"msgpack extension type {code} is unknown")
+
+
+def _pack_as(kind: envelope.Format, values: dict[str, Any]) -> bytes:
+  return _pack({"format": kind.name, "version": kind.version, **values})
 
 
 def _pack(value: Any) -> bytes:

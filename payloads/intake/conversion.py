@@ -40,7 +40,7 @@ class Converter:
       raise formats.UnknownLayoutError(
         f"the record is {reprlib.repr(record)}; it must be an object"
       )
-    self.format = self.format or formats.detect(record)
+    self.format = self.format or formats.detect(record, place.file)
     read = formats.READERS[self.format]
     try:
       if read is native.read:
@@ -86,8 +86,8 @@ class Converter:
           f"the record has no reward{beside}; add it, or pass --default_reward"
         )
       given["reward"] = self.default_reward
-    if raw.chat is not None:
-      given.update(self.encoder.encode(raw.chat))
+    if raw.chats:
+      given.update(self.encoder.encode(raw.chats))
     # A verifiers id is not to be trusted once the user has overruled it.
     unnamed = given.get("prompt_id") is None or (
       self.format == "verifiers" and self.group_by
@@ -133,9 +133,9 @@ class Converter:
 
 def _prompt_digest(raw: episode.Episode, item: trajectory.Trajectory) -> str:
   prompt = raw.prompt
-  if prompt is None and raw.chat:
-    prompt = raw.chat.prompt
+  if prompt is None and raw.chats:
+    prompt = raw.chats[0].prompt
   if prompt is None:
     first = item.spans[0]
     prompt = item.token_ids[: item.loss_mask[first].argmax() or first.stop]
-  return f"prompt-{naming.digest(prompt)}"
+  return f"prompt-{episode.digest(prompt)}"

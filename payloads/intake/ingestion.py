@@ -122,10 +122,12 @@ class _Loader:
     url, trainable, rejected = source.url, False, len(self.result.rejections)
     # What has nothing sampled waits for the rest to settle the store's fields.
     waiting: list[tuple[trajectory.Trajectory, int]] = []
-    position = -1
+    position, traceless = -1, 0
     for line, record in self._records(source):
       try:
-        for item in converter.convert(record, trajectory.Source(url, line)):
+        items = converter.convert(record, trajectory.Source(url, line))
+        traceless += not items
+        for item in items:
           if np.count_nonzero(item.loss_mask):
             self.writer.write(item)
             trainable = True
@@ -144,6 +146,8 @@ class _Loader:
         position = source.position
         self.progress(self._done + position, total or source.size or None)
     self._done += source.size
+    if traceless:
+      _log.warning("%s: %d episodes have no trainable trace", url, traceless)
     if trainable:
       self.result.files[url] = str(converter.format)
     elif waiting or rejected == len(self.result.rejections):

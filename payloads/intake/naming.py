@@ -8,7 +8,6 @@ a source is cut into files.
 import collections
 from collections.abc import Collection, Mapping
 import functools
-import json
 import posixpath
 import sys
 from typing import Any
@@ -18,8 +17,8 @@ import xxhash
 
 from lineage import errors
 from payloads import trajectory
+from payloads.intake import sources
 from payloads.readers import episode
-from payloads.store import shard
 from payloads.store import store as stores
 from payloads.store import writer as writers
 
@@ -122,12 +121,6 @@ class Namer:
     return collections.defaultdict(str, pairs)
 
 
-def digest(value: Any) -> str:
-  """Sixteen hex digits for plain data, whatever the order of its keys."""
-  text = json.dumps(value, sort_keys=True, default=shard.plain)
-  return xxhash.xxh3_64_hexdigest(text.encode())
-
-
 def field_key(record: episode.Record, path: str) -> str:
   """The group key in a field, which may be nested (`a.b`) or in metadata."""
   for parts in ([path], path.split("."), ["metadata", *path.split(".")]):
@@ -138,7 +131,7 @@ def field_key(record: episode.Record, path: str) -> str:
       whole = isinstance(value, float) and value.is_integer()
       return str(int(value) if whole else value)
     if value is not None:
-      return digest(value)
+      return episode.digest(value)
   raise errors.InputError(
     f"--group_by names {path!r}, which the record lacks; its keys are "
     f"{', '.join(map(str, record))}"
@@ -161,11 +154,11 @@ def _content(item: trajectory.Trajectory, raw: episode.Episode) -> str:
     _text(raw.group),
     item.weights_id,
     item.advantages if isinstance(item.advantages, float) else None,
-    digest(item.metadata) if item.metadata else None,
-    digest(raw.chat) if raw.chat else item.sequence_lengths,
+    episode.digest(item.metadata) if item.metadata else None,
+    episode.digest(raw.chats) if raw.chats else item.sequence_lengths,
   ]
   content = xxhash.xxh3_128(ascii(labels).encode())
-  if raw.chat is None:
+  if not raw.chats:
     for array in item.arrays().values():
       content.update(array.data)
   return content.hexdigest()[:20]
@@ -176,4 +169,4 @@ def _text(key: Any) -> str | None:
 
 
 def _stem(url: str) -> str:
-  return posixpath.basename(url).removesuffix(".gz").removesuffix(".zst")
+  return sources.split_compression(posixpath.basename(url))[0]

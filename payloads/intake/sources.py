@@ -1,11 +1,14 @@
 """Finds the files that a user means, and streams their raw records."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterator
 import dataclasses
 import glob
 import io
+import json
+import logging
 import os
 import posixpath
+import re
 import shutil
 import tempfile
 from typing import Any
@@ -32,6 +35,15 @@ SUFFIXES = {
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
 _PICKLES = (".pt", ".pth", ".pkl", ".pickle")
 _SIDE_FILES = {"config.json", "metadata.json", "metrics.jsonl", "result.json"}
+# A file, the file that it is a part of, and whether reading that one reads it.
+_PARTS = (
+  (r"/effective/(traces\.[^/]+)$", r"/all/\1", True),
+  (r"/eval/\w+/(traces\.[^/]+)$", r"/train/all/\1", False),
+  (r"/trajectory\.cont-\d+\.json$", "/trajectory.json", True),
+  (r"/trajectory\.summarization-[^/]+\.json$", "/trajectory.json", False),
+)
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass
@@ -55,8 +67,7 @@ class File:
   @property
   def name(self) -> str:
     """Its name, which compressing it does not change."""
-    stem, suffix = posixpath.splitext(posixpath.basename(self.url))
-    return stem if suffix.lower() in _COMPRESSIONS else stem + suffix
+    return split_compression(posixpath.basename(self.url))[0]
 
   def records(self) -> Records:
     """Streams it. A fault that ends the reading is raised."""
@@ -70,7 +81,7 @@ class File:
     filesystem, path = fsspec.core.url_to_fs(self.url)
     with filesystem.open(path, "rb") as raw:
       stream, seekable = raw, raw.seekable()
-      compression = _COMPRESSIONS.get(posixpath.splitext(path)[1].lower())
+      compression = split_compression(path)[1]
       try:
         if compression:
           stream = pa.CompressedInputStream(raw, compression)
@@ -129,7 +140,14 @@ def find(given: Any, container: str | None, name: str | None) -> list[Source]:
     for file in _expand(files.Folder(path).url):
       file.container = container
       found.setdefault(file.url, file)
-  return list(found.values())
+  return [file for url, file in found.items() if not _is_part(url, found)]
+
+
+def split_compression(name: str) -> tuple[str, str | None]:
+  """A name without its `.gz` or `.zst`, and that codec if it had one."""
+  stem, suffix = posixpath.splitext(name)
+  compression = _COMPRESSIONS.get(suffix.lower())
+  return (stem if compression else name), compression
 
 
 def container_of(name: str) -> str | None:
@@ -154,7 +172,7 @@ def _expand(url: str) -> Iterator[File]:
       for name, entry in sorted(filesystem.find(path, detail=True).items())
       if "/." not in name.removeprefix(path)
     ]
-    if not (rollouts := list(_rollout_files(inside))):
+    if not (rollouts := list(filter(_holds_rollouts, inside))):
       suffixes = ", ".join(ends[0] for ends in SUFFIXES.values())
       raise errors.InputError(
         f"{locate(path)} holds no rollout file ({suffixes}, .json)"
@@ -162,16 +180,21 @@ def _expand(url: str) -> Iterator[File]:
     yield from rollouts
 
 
-def _rollout_files(inside: list[File]) -> Iterable[File]:
-  urls = {file.url for file in inside}
-  for file in inside:
-    name = file.name.lower()
-    # prime-rl's `effective` repeats a part of its `all`.
-    whole = file.url.replace("/effective/traces.", "/all/traces.")
-    repeats = whole != file.url and whole in urls
-    known = container_of(name) or name.endswith(_PICKLES)
-    if known and name not in _SIDE_FILES and not repeats:
-      yield file
+def _holds_rollouts(file: File) -> bool:
+  name = file.name.lower()
+  known = container_of(name) or name.endswith(_PICKLES)
+  return bool(known) and name not in _SIDE_FILES
+
+
+def _is_part(url: str, found: Container[str]) -> bool:
+  """Whether a file only repeats, or belongs to, another that will be read."""
+  for pattern, whole, is_read in _PARTS:
+    owner = re.sub(pattern, whole, url)
+    if owner != url and owner in found:
+      if not is_read:
+        _log.warning("%s is passed over in favour of %s", url, owner)
+      return True
+  return False
 
 
 def _decode(element: Any, parser: simdjson.Parser) -> Any:
@@ -246,7 +269,21 @@ def _values(name: str, column: pa.Array) -> Any:
   ):
     rows = (row.values for row in column)
     return [None if r is None else r.to_numpy(False) for r in rows]
-  return column.to_pylist(maps_as_pydicts="strict")
+  values = column.to_pylist(maps_as_pydicts="strict")
+  if "arrow.json" in str(column.type):
+    return [_decode_json(value, column.type) for value in values]
+  return values
+
+
+def _decode_json(value: Any, kind: pa.DataType) -> Any:
+  """Decodes the JSON-typed parts, in which `datasets` keeps mixed types."""
+  if isinstance(value, str) and isinstance(kind, pa.JsonType):
+    return json.loads(value)
+  if isinstance(value, list):
+    return [_decode_json(item, kind.value_type) for item in value]
+  if value and pa.types.is_struct(kind):
+    return {f.name: _decode_json(value[f.name], f.type) for f in kind}
+  return value
 
 
 _READERS: dict[str, Callable[[io.BufferedReader, str], Records]] = {

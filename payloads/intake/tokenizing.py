@@ -92,16 +92,20 @@ class Encoder:
     except errors.InputError as error:
       raise OptionError(str(error)) from None
 
-  def encode(self, chat: messages.Chat) -> dict[str, Any]:
+  def encode(self, chats: Sequence[messages.Chat]) -> dict[str, Any]:
     """The per-token fields, with loss on just what the policy wrote."""
-    if not chat.sampled and (not chat.messages or self._tokenizer is None):
+    sampled = [chat for chat in chats if chat.sampled]
+    if not sampled and (not chats[0].messages or self._tokenizer is None):
       return episode.join_sequences([])
     if self._tokenizer is None:
       raise OptionError(
         "the record has text but no token ids; pass --tokenizer, a model hub "
         "id or a folder"
       )
-    sequences = [self._tokenize(pieces) for pieces in self._split(chat)]
+    texts = [
+      text for chat in sampled or chats[:1] for text in self._split(chat)
+    ]
+    sequences = list(map(self._tokenize, texts))
     return {**episode.join_sequences(sequences), "retokenized": True}
 
   @functools.cached_property
@@ -144,8 +148,8 @@ class Encoder:
   ) -> str:
     """What the template writes of a turn whatever the assistant says in it."""
     other = [*chat.messages[:at], {"role": "assistant", "content": "\0"}]
-    shared = os.path.commonprefix([whole, self._render(other, chat.tools)])
-    if not shared.startswith(os.path.commonprefix([prompt, whole]).rstrip()):
+    shared = _common_start(whole, self._render(other, chat.tools))
+    if not shared.startswith(_common_start(prompt, whole).rstrip()):
       raise OptionError(
         f"the chat template hides where a reply starts; {_REMEDY}"
       )
@@ -233,6 +237,10 @@ class Encoder:
         what,
         _REMEDY,
       )
+
+
+def _common_start(first: str, second: str) -> str:
+  return os.path.commonprefix([first, second])  # noqa: RUF071
 
 
 def _probe_tool(name: str) -> messages.Message:

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 import dataclasses
+import json
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from lineage import errors
 from payloads import fields
 from payloads.readers import messages
+from payloads.store import shard
 
 Record = Mapping[str, Any]
 
@@ -19,16 +22,17 @@ class Episode:
 
   Attributes:
     fields: Arguments of `Trajectory`. Without `prompt_id`, a digest of the
-      prompt stands in. Without `token_ids`, `chat` supplies them.
+      prompt stands in. Without `token_ids`, `chats` supply them.
     group: The format's own group key; by default `prompt_id`.
-    chat: The conversation as text, if the record has no ids.
+    chats: Its conversations as text, if the record has no ids. There are
+      several if it branched or its context was replaced.
     prompt: What `--group_by=prompt` compares, if not what precedes the first
       sampled message or token.
   """
 
   fields: dict[str, Any]
   group: Any = None
-  chat: messages.Chat | None = None
+  chats: Sequence[messages.Chat] = ()
   prompt: Any = None
 
 
@@ -84,11 +88,15 @@ def join_sequences(sequences: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 def lay_out(turn: Turn) -> dict[str, fields.Array]:
   """One turn's per-token fields, at full length."""
-  if turn.prompt_ids is None:
-    raise errors.InputError("there are completion ids but no prompt ids")
+  if turn.prompt_ids is None or turn.completion_ids is None:
+    part = "prompt" if turn.prompt_ids is None else "completion"
+    raise errors.InputError(
+      f"the {part} has no token ids; give ids for every prompt and completion "
+      "or for none"
+    )
   prompt = fields.as_token_ids(turn.prompt_ids, "prompt_ids")
   completion = prompt[:0]
-  if turn.completion_ids is None or not _is_empty(turn.completion_ids):
+  if not _is_empty(turn.completion_ids):
     completion = fields.as_token_ids(turn.completion_ids, "completion_ids")
   mask = turn.completion_mask
   if mask is None:
@@ -122,6 +130,12 @@ def after_prompt(
 def others(record: Record, *used: str) -> dict[str, Any]:
   """What a reader has no use for, to keep as metadata."""
   return {k: v for k, v in record.items() if k not in used and v is not None}
+
+
+def digest(value: Any) -> str:
+  """Sixteen hex digits for plain data, whatever the order of its keys."""
+  text = json.dumps(value, sort_keys=True, default=shard.plain)
+  return xxhash.xxh3_64_hexdigest(text.encode())
 
 
 def _is_empty(values: Any) -> bool:

@@ -4,8 +4,12 @@ from collections.abc import Callable, Iterable
 import reprlib
 
 from lineage import errors
+from payloads.readers import atif
 from payloads.readers import episode
 from payloads.readers import native
+from payloads.readers import nemo_gym
+from payloads.readers import trainer_logs
+from payloads.readers import verifiers
 
 # A reader takes a record and the path or URL of its file.
 Reader = Callable[[episode.Record, str], Iterable[episode.Episode]]
@@ -14,6 +18,12 @@ READERS: dict[str, Reader] = {
   "native": native.read,
   "text": native.read,
   "chat": native.read,
+  "atif": atif.read,
+  "verifiers": verifiers.read_result,
+  "verifiers_traces": verifiers.read_traces,
+  "verl": trainer_logs.read_verl,
+  "nemo_gym": nemo_gym.read,
+  "trl": trainer_logs.read_trl,
 }
 
 
@@ -21,11 +31,30 @@ class UnknownLayoutError(errors.InputError):
   """A record has the keys of no format."""
 
 
-def detect(record: episode.Record) -> str:
-  """The name of the format that a record's keys point to."""
+def detect(record: episode.Record, file: str) -> str:
+  """The name of the format that the keys of a file's record point to."""
   keys = {key for key, value in record.items() if value is not None}
   if keys & {"token_ids", "loss_mask", "prompt_ids", "completion_ids"}:
     return "native"
+  if keys >= {"schema_version", "steps"}:
+    return "atif"
+  if "traces" in keys or keys >= {"env", "task", "ok"}:
+    return "verifiers_traces"
+  if "responses_create_params" in keys:
+    return "nemo_gym"
+  if keys >= {"input", "output"} and keys & {"score", "step", "gts"}:
+    return "verl"
+  if "prompt" in keys and not keys & {"prompt_id", "group_id"}:
+    if keys >= {"step", "advantage"}:
+      return "trl"
+    # In early files of verifiers `id` names the example; in ours, the rollout.
+    early = keys & {"task", "answer", "info"} or "results.jsonl" in file
+    if "example_id" in keys or ("id" in keys and early):
+      return "verifiers"
+  if keys.intersection(native.CHAT_KEYS):
+    return "chat"
+  if "prompt" in keys and "completion" in record:
+    return "text"
   found = reprlib.Repr()
   found.maxlist = 24
   raise UnknownLayoutError(

@@ -35,7 +35,7 @@ def read(record: episode.Record, _: str) -> list[episode.Episode]:
   text: dict[str, Any] = {}
   if not given.keys() <= _PLAIN:
     text = _sort_keys(given)
-  prompt, chat = text.get("prompt"), None
+  raw = episode.Episode(given, prompt=text.get("prompt"))
   if "token_ids" in given:
     if "loss_mask" not in given:
       raise errors.InputError(
@@ -44,10 +44,10 @@ def read(record: episode.Record, _: str) -> list[episode.Episode]:
   elif "prompt_ids" in text or "completion_ids" in text:
     _join_ids(given, text)
   else:
-    chat = _chat(given, text)
-  if chat is None and "prompt_id" not in given and prompt is None:
+    raw.chats = [_chat(given, text)]
+  if "prompt_id" not in given:
     given["prompt_id"] = given.get("group_id")
-  return [episode.Episode(given, chat=chat, prompt=prompt)]
+  return [raw]
 
 
 def _sort_keys(given: dict[str, Any]) -> dict[str, Any]:
@@ -124,7 +124,7 @@ def _join_ids(given: dict[str, Any], split: dict[str, Any]) -> None:
     )
   turn = episode.Turn(
     split.get("prompt_ids"),
-    split["completion_ids"],
+    split.get("completion_ids"),
     given.get("logprobs"),
     split.get("completion_mask"),
   )
@@ -150,7 +150,7 @@ def _chat(given: dict[str, Any], text: dict[str, Any]) -> messages.Chat:
   if key and not isinstance(text[key], list):
     raise errors.InputError(f"{key} must be a list of messages")
   if key:
-    return messages.chat(None, text[key], text.get("tools"))
+    return messages.chat(text.get("prompt"), text[key], text.get("tools"))
   if "prompt" not in text:
     raise errors.InputError(
       "the record has no token_ids, prompt_ids, prompt or messages"

@@ -1,0 +1,232 @@
+"""Counts, distributions and findings for a store, as plain data."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from lineage import files
+from payloads import fields
+from payloads.health import suspects
+from payloads.health import tokens
+from payloads.store import store as stores
+
+_Finding = dict[str, Any]
+
+_LONG = 32  # Tokens. A shorter stretch counts if it is most of a reply.
+_EXAMPLES = 3
+
+
+def inspect(store: stores.Store | files.Location) -> dict[str, Any]:
+  """What a store holds and what looks wrong. It reads and checks every shard.
+
+  Returns:
+    Counts, `distributions`, a row for each of the `workers`, and `findings`.
+    Each finding has `kind`, `message`, a count of `trajectories`, the ids of
+    some `examples`, and `worker` if one is to blame. docs/ingest.md lists them.
+
+  Raises:
+    InputError: The store is empty.
+    CorruptError: A shard was changed.
+  """
+  store = store if isinstance(store, stores.Store) else stores.Store(store)
+  survey = _Survey(store)
+  findings = [*survey.faults(), *survey.outliers(), *survey.notes()]
+  tokenizer = store.tokenizer
+  return {
+    "trajectories": len(survey.index),
+    "sequences": len(pc.list_flatten(survey.index["sequence_lengths"])),
+    "groups": len(survey.mixed),
+    "mixed_groups": int(survey.mixed.sum()),
+    "tokens": int(survey.column("tokens").sum()),
+    "sampled_tokens": int(survey.sampled.sum()),
+    "retokenized": int(survey.column("retokenized").sum()),
+    "sources": len(survey.index["source"].drop_null().unique()),
+    "sealed": store.sealed,
+    "fields": survey.fields,
+    "tokenizer": tokenizer and tokenizer.name,
+    "distributions": {
+      "sequence_length": _distribution(
+        pc.list_flatten(survey.index["sequence_lengths"]).to_numpy()
+      ),
+      "sampled_tokens": _distribution(survey.sampled),
+      "reward": _distribution(survey.column("reward")),
+      "group_size": _distribution(np.bincount(survey.groups)),
+      "policy_version": _distribution(survey.column("policy_version")),
+    },
+    "workers": survey.by_worker(),
+    "findings": sorted(findings, key=lambda finding: "worker" not in finding),
+  }
+
+
+class _Survey:
+  """A store's index and token measures, with a row for each trajectory."""
+
+  def __init__(self, store: stores.Store):
+    entries = store.require_shards()
+    self.index = pa.concat_tables(entry.index() for entry in entries)
+    self.fields = list(
+      dict.fromkeys(f.name for e in entries for f in e.columns)
+    )
+    parts = []
+    for at, entry in enumerate(entries):
+      store.files.fetch_ahead(entries[at : at + 8])
+      parts.append(tokens.measure(entry, store.files.open_verified(entry)))
+    self.measures = {
+      name: np.concatenate([part[name] for part in parts]) for name in parts[0]
+    }
+    self.sampled = self.column("sampled_tokens")
+    self.groups, _ = self._numbered("group_id")
+    self.workers, names = self._numbered("worker")
+    self.names = names.to_pylist()
+    versions, _ = self._numbered("policy_version")
+    self.suspects = suspects.Suspects(self.workers, self.groups, versions + 1)
+    given = np.fmax(
+      self.column("advantage"), self.column("max_token_advantage")
+    )
+    reward = self.column("reward")
+    has_signal = np.nan_to_num(given) != 0
+    self.mixed = self._differs(reward, ~np.isnan(reward))
+    self.mixed[self.groups[has_signal & np.isnan(reward)]] = True
+    self.dead = ~self._differs(reward, np.isnan(given))
+    self.dead[self.groups[has_signal]] = False
+    sums = self.measures.get("logprob_sum", np.nan)
+    self.values = {
+      "reward": reward,
+      "length": self.sampled.astype(float),
+      "logprob": sums / np.where(self.sampled, self.sampled, np.nan),
+    }
+
+  def column(self, name: str) -> fields.Array:
+    """A column of the index, with NaN for null."""
+    values: fields.Array = self.index[name].to_numpy()
+    return values
+
+  def by_worker(self) -> list[dict[str, Any]]:
+    rows = []
+    for worker in np.argsort(self.names):
+      own = self.workers == worker
+      means = {f"mean_{k}": _mean(v[own]) for k, v in self.values.items()}
+      rows.append(
+        {"worker": self.names[worker], "trajectories": int(own.sum()), **means}
+      )
+    return rows
+
+  def faults(self) -> Iterator[_Finding]:
+    """Trajectories that look broken on their own."""
+    run, zeros, cycle = (
+      (self.measures[name] >= np.clip(0.8 * self.sampled, least, _LONG))
+      for name, least in (("run", 8), ("zero_run", 8), ("cycle", 16))
+    )
+    # Greedy decoding of NaN logits gives token 0, as no sound model does.
+    text = "have a long run of one sampled token"
+    yield from self._fault("repeated_token", text, run, certain=zeros)
+    text = "go round a short cycle of sampled tokens"
+    yield from self._fault("short_cycle", text, cycle, certain=cycle & False)
+    if "positive" in self.measures:
+      positive = self.measures["positive"] > 0
+      text = "have log-probs above 0"
+      yield from self._fault("positive_logprobs", text, positive, positive)
+      zero = (self.measures["nonzero"] == 0) & (self.sampled > 0)
+      long = zero & (self.sampled >= _LONG)
+      text = "have a log-prob of 0 on every sampled token"
+      yield from self._fault("zero_logprobs", text, zero, certain=long)
+
+  def outliers(self) -> Iterator[_Finding]:
+    """Workers whose trajectories look sound, but unlike the others'."""
+    for name, values in self.values.items():
+      low = self.suspects.in_low_tail(values, or_half=name != "length")
+      high = self.suspects.in_low_tail(-values, or_half=False)
+      for worker in sorted({*low, *high}):
+        own = self.workers == worker
+        rest = ~np.isin(self.workers, [*low, *high])
+        side = "low" if worker in low else "high"
+        text = (
+          f"have {side} {name}s more often than the other workers' (mean "
+          f"{_mean(values[own]):.3g} against {_mean(values[rest]) or 0:.3g})"
+        )
+        yield self._finding(f"outlying_{name}", text, own, worker)
+
+  def notes(self) -> Iterator[_Finding]:
+    """What is no worker's doing."""
+    prompts = pc.list_element(self.index["prompt_digests"], 0).to_numpy()
+    differ = self._differs(prompts, self.sampled > 0)
+    notes = {
+      "dead_groups": (
+        self.dead[self.groups],
+        f"are in {self.dead.sum()} groups whose rewards are all equal, and so "
+        "have no advantage",
+      ),
+      "prompts_differ": (
+        differ[self.groups],
+        f"are in {differ.sum()} groups whose members have different prompts; "
+        "check the group key",
+      ),
+      "nothing_sampled": (
+        self.sampled == 0,
+        "have no sampled token: they vote in their groups but are not trained",
+      ),
+      "retokenized": (
+        self.column("retokenized"),
+        "were tokenized from text, so their ids may not be those sampled",
+      ),
+    }
+    for kind, (rows, text) in notes.items():
+      if rows.any():
+        yield self._finding(kind, text, rows)
+
+  def _fault(
+    self, kind: str, text: str, rows: fields.Array, certain: fields.Array
+  ) -> Iterator[_Finding]:
+    """Blames by concentration, and by `certain` rows unless most have some."""
+    if not rows.any():
+      return
+    blamed = set(self.suspects.with_fault(rows))
+    proven = set(np.unique(self.workers[certain]).tolist()) - {-1}
+    if len(proven) <= max(1, len(self.names) / 2):
+      blamed |= proven
+    for worker in sorted(blamed, key=self.names.__getitem__):
+      yield self._finding(kind, text, rows & (self.workers == worker), worker)
+    if (rest := rows & ~np.isin(self.workers, list(blamed))).any():
+      yield self._finding(kind, text, rest)
+
+  def _finding(
+    self, kind: str, text: str, rows: fields.Array, worker: int | None = None
+  ) -> _Finding:
+    places = np.flatnonzero(rows)
+    whose = "" if worker is None else f" of {self.names[worker]}"
+    return {
+      "kind": kind,
+      **({} if worker is None else {"worker": self.names[worker]}),
+      "message": f"{len(places)} trajectories{whose} {text}",
+      "trajectories": len(places),
+      "examples": [self.index["id"][at].as_py() for at in places[:_EXAMPLES]],
+    }
+
+  def _numbered(self, name: str) -> tuple[fields.Array, pa.Array]:
+    """Each row's value as a number from 0, or -1 for null, and the values."""
+    encoded = self.index[name].combine_chunks().dictionary_encode()
+    return encoded.indices.fill_null(-1).to_numpy(), encoded.dictionary
+
+  def _differs(self, values: fields.Array, among: fields.Array) -> fields.Array:
+    """For each group, whether these of its members have different values."""
+    groups, values = self.groups[among], values[among]
+    one = np.zeros(self.groups.max() + 1, values.dtype)
+    one[groups] = values
+    return np.bincount(groups, values != one[groups], len(one)) > 0
+
+
+def _mean(values: fields.Array) -> float | None:
+  known = values[~np.isnan(values)]
+  return float(known.mean()) if len(known) else None
+
+
+def _distribution(values: fields.Array) -> dict[str, Any] | None:
+  known = values[~np.isnan(values)]
+  if not len(known):
+    return None
+  points = {"min": 0, "p5": 0.05, "median": 0.5, "p95": 0.95, "max": 1}
+  found = np.quantile(known, list(points.values()), method="lower").tolist()
+  return {**dict(zip(points, found, strict=True)), "mean": _mean(known)}
