@@ -5,6 +5,7 @@ From elsewhere heartbeats tell: empty files named `{shard}@{Unix milliseconds}`,
 each of which replaces the one before, so one listing covers every process.
 """
 
+from collections.abc import Container
 import fcntl
 import logging
 import re
@@ -73,15 +74,15 @@ class Pulse:
 class Observer:
   """What the locks and one listing of heartbeats say of a run's processes."""
 
-  def __init__(self, run: files.Folder):
+  def __init__(self, run: files.Folder, started: Container[str]):
     self._folder = run / "heartbeats"
     self._beats: dict[str, float] = {}
-    self._freed: dict[str, bool] = {}
+    self._freed: dict[str, bool | None] = {}
     for name in self._folder.list():
       if beat := _BEAT.fullmatch(name):
         self._beats[beat[1]] = int(beat[2]) / 1000
-      elif run.is_local and (freed := self._is_freed(name)) is not None:
-        self._freed[name.removesuffix(".lock")] = freed
+      elif (shard := name.removesuffix(".lock")) in started:
+        self._freed[shard] = self._is_freed(name)
     self._now = time.time()
 
   def last_beat(self, shard: str) -> float:
@@ -92,7 +93,7 @@ class Observer:
     self, shard: str, host: str | None, last_seen: float, period_s: float
   ) -> str | None:
     """Why a process that wrote no end counts as dead, or None if it lives."""
-    if host == socket.gethostname() and shard in self._freed:
+    if host == socket.gethostname() and self._freed.get(shard) is not None:
       return "its process is gone" if self._freed[shard] else None
     silence = self._now - last_seen
     if silence > _MISSED_BEATS * period_s:

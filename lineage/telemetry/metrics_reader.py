@@ -113,7 +113,7 @@ class MetricsReader:
     self._policies: set[str] = set()
     self._declared: dict[tuple[str | None, int], Resume] = {}
     self._settled: tuple[npt.NDArray[np.bool_], list[Resume]] | None = None
-    self._document = bool(self._file and self._file.endswith(".json"))
+    self._document = bool(self._file and self._file.lower().endswith(".json"))
     if self._file and self._document:
       where = self._folder.locate(self._file)
       text = self._folder.read(self._file) or b""

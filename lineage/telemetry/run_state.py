@@ -20,7 +20,6 @@ class ProcessState:
   Attributes:
     state: `running`, `completed`, `failed`, or `died` if it wrote no end.
     provenance: Its identity, and the last value that it gave for each step.
-    events: How many it wrote.
   """
 
   shard: str
@@ -31,7 +30,7 @@ class ProcessState:
   pid: int | None
   started: float
   last_seen: float
-  events: int
+  event_count: int
   provenance: events.Provenance
 
 
@@ -71,8 +70,9 @@ def read_run_state(
   reader = (
     run if isinstance(run, events.EventReader) else events.EventReader(run)
   )
-  # Looking before reading keeps a clean end in between from passing for death.
-  observer = liveness.Observer(reader.folder)
+  # Reading before and after keeps a start or an end from passing for a death.
+  reader.refresh()
+  observer = liveness.Observer(reader.folder, reader.shards)
   reader.refresh()
   shards, problems = reader.shards, list(reader.problems)
   if not shards:
@@ -140,7 +140,7 @@ def _process(
     pid=start.get("pid"),
     started=first.time,
     last_seen=last_seen,
-    events=len(shard),
+    event_count=len(shard),
     provenance=dataclasses.replace(first.provenance, **latest),
   )
 
@@ -153,12 +153,12 @@ def _overall(processes: Sequence[ProcessState]) -> str:
     if process.stream == "trainer" and not process.provenance.worker_index
   ]
   # A second trainer that was refused does not end the one that holds the run.
-  running_last = sorted(
-    deciding or processes, key=lambda p: p.state == "running"
+  newest_last = sorted(
+    deciding or processes, key=lambda p: (p.state == "running", p.last_seen)
   )
   latest = {
     (p.stream, p.provenance.policy, p.provenance.worker_index or 0): p.state
-    for p in running_last
+    for p in newest_last
   }
   states = set(latest.values())
   if states & {"failed", "died"}:

@@ -1,6 +1,5 @@
 """`provender status RUN`: the state of a run and of each of its processes."""
 
-import dataclasses
 import datetime
 
 from absl import flags
@@ -24,8 +23,12 @@ def define_flags(parser: flags.FlagValues) -> None:
 def run(options: flags.FlagValues, run_dir: str) -> report.Report:
   folder, _ = events.locate(run_dir, metadata_path=options.metadata_path)
   state = telemetry.read_run_state(folder)
-  steps = {f"{p} train step": s for p, s in sorted(state.train_steps.items())}
-  facts = {"run": state.run_id, "state": state.state}
+  facts = {
+    "run": state.run_id,
+    "state": state.state,
+    "train step": state.train_step,
+    **{f"  of {name}": n for name, n in sorted(state.train_steps.items())},
+  }
   processes = [
     {
       "process": process.shard,
@@ -39,18 +42,15 @@ def run(options: flags.FlagValues, run_dir: str) -> report.Report:
     }
     for process in state.processes
   ]
-  view = [
-    report.facts(facts | (steps or {"train step": state.train_step})),
-    report.table(processes),
-  ]
-  refs = {"Artifacts": state.artifacts, "Trackers": state.trackers}
+  data = state.to_dict()
+  view = [report.facts(facts), report.table(processes)]
   view += [
-    report.table(map(dataclasses.asdict, rows), title)
-    for title, rows in refs.items()
-    if rows
+    report.table(data[refs], refs.title())
+    for refs in ("artifacts", "trackers")
+    if data[refs]
   ]
   view += [f"problem: {problem}" for problem in state.problems]
-  return report.Report(state.to_dict(), view)
+  return report.Report(data, view)
 
 
 def _clock(seconds: float) -> str:

@@ -1,0 +1,53 @@
+"""Sealed files and their tables."""
+
+import hashlib
+
+import msgpack
+import pyarrow as pa
+import pytest
+
+from lineage import envelope
+from lineage import errors
+
+FORMAT = envelope.Format("thing", 2)
+
+
+def test_a_sealed_file_is_plain_msgpack_that_ends_with_its_digest():
+  sealed = FORMAT.seal({"a": [1, b"x"]})
+  fields = FORMAT.open(sealed, "f")
+  assert fields == msgpack.unpackb(sealed)
+  assert list(fields) == ["format", "version", "a", "sha256"]
+  assert fields["a"] == [1, b"x"]
+  assert envelope.digest_of(sealed) == hashlib.sha256(sealed[:-32]).hexdigest()
+
+
+def test_any_changed_byte_any_cut_and_absence_are_named():
+  sealed = FORMAT.seal({"a": 1})
+  damaged = [None, sealed + b"\0"]
+  for at, byte in enumerate(sealed):
+    damaged += [sealed[:at], sealed[:at] + bytes([byte ^ 1]) + sealed[at + 1 :]]
+  for data in damaged:
+    with pytest.raises(errors.CorruptError, match=r"^the file "):
+      FORMAT.open(data, "the file")
+
+
+def test_earlier_versions_open_and_later_ones_and_other_formats_do_not():
+  assert FORMAT.open(envelope.Format("thing", 1).seal({}), "f")["version"] == 1
+  with pytest.raises(errors.InputError, match="f is thing version 3"):
+    FORMAT.open(envelope.Format("thing", 3).seal({}), "f")
+  with pytest.raises(errors.CorruptError, match="'other', not 'thing'"):
+    FORMAT.open(envelope.Format("other", 1).seal({}), "f")
+
+
+def test_places_in_a_log_sort_as_numbers():
+  names = sorted(map(envelope.numbered, [0, 99_999_999, 100_000_000]))
+  names += ["1.msgpack", "00000002.msgpack.tmp"]
+  assert envelope.numbers(names) == [0, 99_999_999, 100_000_000]
+
+
+@pytest.mark.parametrize("rows", [0, 3, 500])
+def test_a_table_comes_back_whole_or_by_column(rows):
+  table = pa.table({"a": range(rows), "b": ["x"] * rows, "c": [[1.5]] * rows})
+  packed = envelope.pack_table(table)
+  assert envelope.unpack_table(packed) == table
+  assert envelope.unpack_table(packed, ["c", "a"]) == table.select(["c", "a"])
