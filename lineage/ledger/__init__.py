@@ -1,0 +1,1 @@
+"""The ledger: a run's write-once, hash-chained account of what it trained."""
