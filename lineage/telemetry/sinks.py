@@ -5,9 +5,12 @@ import contextlib
 import logging
 import time
 
+import fsspec
+
 from lineage import errors
 from lineage import files
 from lineage.telemetry import events
+from lineage.telemetry import journal
 from lineage.telemetry import metrics
 from lineage.telemetry import worker
 
@@ -46,27 +49,37 @@ class WandbSink:
 
 
 class TensorBoardSink:
-  """An event file of TensorBoard scalars."""
+  """An event file of TensorBoard scalars.
+
+  It uses no `EventFileWriter`, whose queue can block for ever, and with it
+  training, once its thread has died of a failed write.
+  """
 
   def __init__(self, folder: str):
     self._event = errors.import_extra(
       "tensorboard.compat.proto.event_pb2", "tensorboard"
     ).Event
-    self._writer = errors.import_extra(
-      "tensorboard.summary.writer.event_file_writer", "tensorboard"
-    ).EventFileWriter(folder, max_queue_size=1000, flush_secs=5)
+    records = errors.import_extra(
+      "tensorboard.summary.writer.record_writer", "tensorboard"
+    )
+    name = f"events.out.tfevents.{int(time.time())}.{journal.new_instance_id()}"
+    file = fsspec.open(f"{folder}/{name}", "wb").open()
+    self._writer = records.RecordWriter(file)
+    first = self._event(wall_time=time.time(), file_version="brain.Event:2")
+    self._writer.write(first.SerializeToString())
 
   def write(
     self, step_key: str, step: int, values: Mapping[str, float]
   ) -> None:
-    """Queues one event."""
+    """Appends one event."""
     event = self._event(wall_time=time.time(), step=step)
     for key, value in values.items():
       event.summary.value.add(tag=key, simple_value=value)
-    self._writer.add_event(event)
+    self._writer.write(event.SerializeToString())
+    self._writer.flush()
 
   def close(self) -> None:
-    """Writes what is queued."""
+    """Closes the file, which in a bucket is when it appears."""
     self._writer.close()
 
 

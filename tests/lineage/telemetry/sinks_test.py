@@ -71,13 +71,15 @@ def test_wandb_gets_each_metric_on_its_policys_axis(tmp_path, wandb):
   assert (second["b/train/step"], second["b/train/loss"]) == (1, 0.25)
 
 
-def test_tensorboard_reads_back_what_was_logged(tmp_path):
+def test_tensorboard_reads_each_value_at_once(tmp_path):
   reading = pytest.importorskip(
     "tensorboard.backend.event_processing.event_accumulator"
   )
   sinks, [ref] = telemetry.open_sinks(tmp_path, tensorboard_dir=tmp_path / "tb")
-  log_two_policies(tmp_path, sinks)
-  board = reading.EventAccumulator(ref.url).Reload()
+  with telemetry.MetricsLogger(tmp_path, sinks=sinks) as logger:
+    logger.for_policy("a").log(5, {"train/loss": 0.5})
+    logger.for_policy("b").log(1, {"train/loss": 0.25})
+    board = reading.EventAccumulator(ref.url).Reload()
   assert {
     tag: [(point.step, point.value) for point in board.Scalars(tag)]
     for tag in board.Tags()["scalars"]
