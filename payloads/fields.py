@@ -1,10 +1,9 @@
 """The per-token fields, declared once, and the rules for their values."""
 
 from collections.abc import Sequence
-import dataclasses
 import math
 import reprlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -14,11 +13,11 @@ from lineage import errors
 Array = npt.NDArray[Any]
 
 EXTRAS = "extras."
-_INT32 = np.iinfo(np.int32)
+_INT32_MAX = 2**31 - 1
+FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
-@dataclasses.dataclass(frozen=True)
-class Field:
+class Field(NamedTuple):
   """One array with an entry for each token. Padding is zeros, or `pad_id`.
 
   Attributes:
@@ -75,17 +74,17 @@ def as_token_ids(values: Any, name: str = "token_ids") -> Array:
     )
   if ids.dtype.kind == "b":
     raise errors.InputError(f"{name} must be integers, not booleans")
-  if ids.dtype.kind == "f" or ids.min() < 0 or ids.max() > _INT32.max:
-    valid = (ids >= 0) & (ids <= _INT32.max) & (ids == np.floor(ids))
-    _require(name, ids, valid, f"an integer from 0 to {_INT32.max}")
+  if ids.dtype.kind == "f" or not _all_within(ids, _INT32_MAX):
+    valid = (ids >= 0) & (ids <= _INT32_MAX) & (ids == np.floor(ids))
+    _require(name, ids, valid, f"an integer from 0 to {_INT32_MAX}")
   return ids.astype(np.int32)
 
 
 def as_loss_mask(values: Any, length: int) -> Array:
   """Checks a mask of zeros and ones and gives it as bool."""
   numbers = _per_token("loss_mask", values, length)
-  mask: Array = numbers != 0
-  if numbers.dtype.kind != "b":
+  mask = numbers.astype(bool)
+  if numbers.dtype.kind == "f" or not _all_within(numbers, 1):
     _require("loss_mask", numbers, numbers == mask, "0 or 1")
   return mask
 
@@ -96,6 +95,10 @@ def as_floats(name: str, values: Any, mask: Array) -> Array:
   A null or non-finite value on a token that was not sampled becomes 0.
   """
   numbers = _per_token(name, values, len(mask))
+  if numbers.dtype.kind == "f" and _all_within(
+    numbers, FLOAT32_MAX, signed=True
+  ):
+    return numbers.astype(np.float32)
   with np.errstate(over="ignore"):
     floats = numbers.astype(np.float32)
   finite = np.isfinite(floats)
@@ -115,7 +118,7 @@ def as_extra(name: str, values: Any, length: int) -> Array:
   if array.dtype.kind == "f":
     return np.array(array, np.float32, order="C")
   flat = array.ravel()
-  fits = (flat >= _INT32.min) & (flat <= _INT32.max)
+  fits = (flat >= ~_INT32_MAX) & (flat <= _INT32_MAX)
   _require(name, flat, fits, "within 32 bits")
   return np.array(array, np.int32, order="C")
 
@@ -135,6 +138,15 @@ def as_numbers(name: str, values: Any) -> Array:
       f"{name} must be a list of numbers, not {reprlib.repr(values)}"
     )
   return array
+
+
+def _all_within(values: Array, most: float, signed: bool = False) -> bool:
+  """Whether all lie from 0, or from `-most`, to `most`. NaN does not.
+
+  On a short array, `argmax` takes a fifth of the time of `max`.
+  """
+  least, greatest = values.item(values.argmin()), values.item(values.argmax())
+  return bool((-most if signed else 0) <= least and greatest <= most)
 
 
 def _per_token(name: str, values: Any, length: int, flat: bool = True) -> Array:

@@ -19,7 +19,6 @@ from payloads import fields
 _REQUIRED = ("prompt_id", "token_ids", "loss_mask")
 _NAMES = ("prompt_id", "id", "group_id", "worker", "policy", "weights_id")
 _FLOATS = ("logprobs", "ref_logprobs")
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
 class Source(NamedTuple):
@@ -227,6 +226,8 @@ def _check_labels(values: dict[str, Any]) -> None:
       raise _wrong_type(name, values[name], "a mapping")
   if values["lineage"] is not None:
     values["lineage"] = context.LineageContext.coerce(values["lineage"])
+  if values["retokenized"] not in (None, False, True):
+    raise _wrong_type("retokenized", values["retokenized"], "true or false")
   values["retokenized"] = bool(values["retokenized"])
 
 
@@ -247,7 +248,7 @@ def _check_arrays(values: dict[str, Any]) -> None:
     if values[name] is not None:
       values[name] = fields.as_floats(name, values[name], mask)
   advantages = values["advantages"]
-  if isinstance(advantages, list | tuple) or np.ndim(advantages):
+  if isinstance(advantages, list | tuple) or getattr(advantages, "ndim", 0):
     values["advantages"] = fields.as_floats("advantages", advantages, mask)
   elif advantages is not None:
     values["advantages"] = _finite("advantages", advantages)
@@ -275,7 +276,9 @@ def _sequence_lengths(given: Any, total: int) -> tuple[int, ...]:
 def _source(given: Any) -> Source:
   try:
     file, line = Source(**given) if isinstance(given, Mapping) else given
-    return Source(as_name("source.file", os.fspath(file)), operator.index(line))
+    if not 0 <= operator.index(line) < 2**63:
+      raise ValueError(line)
+    return Source(as_name("source.file", os.fspath(file)), int(line))
   except (TypeError, ValueError):
     raise _wrong_type("source", given, "a file and a line") from None
 
@@ -300,7 +303,7 @@ def _finite(field: str, value: Any) -> float:
     number = math.nan if isinstance(value, str | bytes) else float(value)
   except (TypeError, ValueError, OverflowError):
     number = math.nan
-  if not abs(number) <= _FLOAT32_MAX:
+  if not abs(number) <= fields.FLOAT32_MAX:
     raise _wrong_type(field, value, "a finite number")
   return number + 0.0  # One zero, so that equal records have equal digests.
 

@@ -87,6 +87,7 @@ def ingest(
     namer = naming.Namer(store, writer, source_name, {s.url for s in found})
     loader = _Loader(writer, on_error == "skip", progress)
     strays: set[str] = set()
+    seen = {url.as_py() for url in store.index(["source"])[0].unique()}
     layout = None if container else format
     total = sum(source.size for source in found)
     for source in found:
@@ -94,14 +95,27 @@ def ingest(
       converter = conversion.Converter(
         namer, encoder, layout, group_by, default_reward, strays
       )
+      duplicates = writer.duplicates
       loader.load(source, converter, total)
+      again = source.url in seen and source.url in loader.result.files
+      if (
+        again
+        and isinstance(source, finding.File)
+        and writer.duplicates == duplicates
+      ):
+        _log.warning(
+          "%s was ingested before, with other records or another first record "
+          "or --source_name; the store now has both versions",
+          source.url,
+        )
     result = loader.result
     if not result.files:
       first = [_where(**entry) for entry in result.rejections[:1]]
       raise errors.InputError("; ".join(["no rollout could be read", *first]))
   result.added, result.duplicates = writer.added, writer.duplicates
   result.rejected = len(result.rejections)
-  if result.added and not source_name and namer.derived_groups:
+  several = len(seen.union(result.files)) > 1
+  if result.added and several and not source_name and namer.derived_groups:
     _warn_of_split_groups(store, result.files)
   return result
 
@@ -205,8 +219,6 @@ def _check_options(
 
 
 def _warn_of_split_groups(store: stores.Store, urls: Iterable[str]) -> None:
-  if len(store.index(["source"])["source"].unique()) < 2:
-    return
   index = store.index(["prompt_id", "group_id", "source"])
   ours = index.filter(pc.is_in(index["source"], pa.array(urls)))["prompt_id"]
   counts = (

@@ -62,7 +62,7 @@ class Namer:
     self.derived_groups |= item.group_id is None
     group = item.group_id or sys.intern(f"{self._scope}/{key}")
     if item.id is None:
-      return self._derive_id(f"{self._scope}/{content}"), group
+      return self._derive_id(f"{self._scope}/{content}", item.source), group
     if item.group_id is None:
       # A given id holds across files, so a copy under another name is no clash.
       if item.id in self._writer:
@@ -72,10 +72,12 @@ class Namer:
         self._groups[item.id] = group
     return item.id, group
 
-  def _derive_id(self, stem: str) -> str:
+  def _derive_id(self, stem: str, source: trajectory.Source | None) -> str:
     """The first number of this content that no other line has claimed."""
     if self._source_name and self._same_files is None:
       self._same_files = {self._url, *self._moved_from(stem)}
+    if source and self._same_files:  # The store will know it by this file.
+      self._same_files.add(source.file)
     while True:
       repeat = self._repeats[stem]
       self._repeats[stem] += 1

@@ -44,12 +44,12 @@ def detect(record: episode.Record, file: str) -> str:
     return "nemo_gym"
   if keys >= {"input", "output"} and keys & {"score", "step", "gts"}:
     return "verl"
-  if "prompt" in keys and not keys & {"prompt_id", "group_id"}:
+  if "prompt" in keys and not keys & {"prompt_id", "group_id", "worker"}:
     if keys >= {"step", "advantage"}:
       return "trl"
     # In early files of verifiers `id` names the example; in ours, the rollout.
     early = keys & {"task", "answer", "info"} or "results.jsonl" in file
-    if "example_id" in keys or ("id" in keys and early):
+    if "example_id" in keys or (early and str(record.get("id")).isdigit()):
       return "verifiers"
   if keys.intersection(native.CHAT_KEYS):
     return "chat"

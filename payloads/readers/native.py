@@ -45,6 +45,8 @@ def read(record: episode.Record, _: str) -> list[episode.Episode]:
     _join_ids(given, text)
   else:
     raw.chats = [_chat(given, text)]
+    if not record.keys() & {"completion", *CHAT_KEYS}:
+      raise errors.InputError("the record has a prompt but no completion")
   if "prompt_id" not in given:
     given["prompt_id"] = given.get("group_id")
   return [raw]

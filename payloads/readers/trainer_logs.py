@@ -15,7 +15,7 @@ def read_verl(record: episode.Record, _: str) -> list[episode.Episode]:
     group = str(uid).rsplit("_", 2)[0]  # Of `<sample>_<rollout>_<output>`.
   else:
     group = _within_step(record, prompt)
-  chat = messages.chat(prompt, record.get("output"))
+  chat = messages.chat(prompt, record["output"])
   return [episode.Episode(given, group, [chat], prompt)]
 
 
@@ -32,7 +32,7 @@ def read_trl(record: episode.Record, _: str) -> list[episode.Episode]:
     "reward": record.get("reward"),
     "metadata": episode.others(record, *used),
   }
-  chat = messages.chat(prompt, record.get("completion"))
+  chat = messages.chat(prompt, record["completion"])
   return [episode.Episode(given, _within_step(record, prompt), [chat], prompt)]
 
 

@@ -40,7 +40,7 @@ def read_result(record: episode.Record, _: str) -> list[episode.Episode]:
       for step in tokens
     )
     return [episode.Episode(given, prompt=record.get("prompt"))]
-  chat = messages.chat(record["prompt"], record.get("completion"), tools)
+  chat = messages.chat(record["prompt"], record["completion"], tools)
   return [episode.Episode(given, chats=[chat], prompt=record["prompt"])]
 
 

@@ -18,6 +18,7 @@ from payloads import fields
 from payloads import trajectory
 
 _FORMAT = {"format": "provender.shard", "version": "1"}
+MAX_DEPTH = 100
 
 # What is known of a trajectory without touching its tokens. Lists have an
 # entry for each sequence. docs/storage.md describes the columns.
@@ -152,7 +153,7 @@ def describe(item: trajectory.Trajectory) -> Row:
     "retokenized": item.retokenized,
     "tokens": len(item.token_ids),
     "sampled_tokens": np.count_nonzero(item.loss_mask),
-    "max_token_id": int(item.token_ids.max()),
+    "max_token_id": item.token_ids.item(item.token_ids.argmax()),
     "prompt_lengths": prompt_lengths,
     "prompt_digests": prompt_digests,
     "checksums": checksums,
@@ -252,6 +253,16 @@ def _json(
 ) -> str | None:
   if not value:
     return None
+  level: list[Any] = [value]
+  for _ in range(MAX_DEPTH):  # So that any reader's stack can take it back.
+    parts = (p.values() if isinstance(p, Mapping) else p for p in level)
+    level = [v for part in parts for v in part if isinstance(v, dict | list)]
+    if not level:
+      break
+  else:
+    raise errors.InputError(
+      f"{item.origin}: {name} nests past the limit of {MAX_DEPTH} levels"
+    )
   try:
     return json.dumps(dict(value), default=plain, sort_keys=True)
   except (TypeError, ValueError, RecursionError) as error:
@@ -262,6 +273,8 @@ def _json(
 
 def plain(value: Any) -> Any:
   """Lets `json.dumps` write NumPy values and dates."""
+  if isinstance(value, Mapping):
+    return dict(value)
   if hasattr(value, "tolist"):
     return value.tolist()
   if hasattr(value, "isoformat"):

@@ -40,10 +40,16 @@ class Tip:
       while new := self.log.get(self.next_number):
         self.apply(new)
 
-  def apply(self, commit: log.Commit) -> None:
-    """Moves past the next commit."""
+  def apply(
+    self, commit: log.Commit, contents: dict[str, int] | None = None
+  ) -> None:
+    """Moves past the next commit. Its writer has its `contents` at hand."""
+    if contents and not self.contents:
+      self.contents = contents  # A first ingest's may be too large to copy.
+    self.contents.update(contents or {})
     for entry in commit.shards:
-      self.contents.update(_contents(entry))
+      if contents is None:
+        self.contents.update(_contents(entry))
       self.layout = _shared_layout(entry.columns)
     self.tokenizer = self.tokenizer or commit.tokenizer
     self.sealed |= commit.seals
@@ -149,7 +155,7 @@ class Writer:
         self._in_doubt = True
         commit = log.Commit(self._base, self._staged, self.tokenizer)
         if self._tip.log.append(commit):
-          self._tip.apply(commit)
+          self._tip.apply(commit, self._contents)
           break
         self._in_doubt = False
     self._reset()

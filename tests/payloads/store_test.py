@@ -1,0 +1,179 @@
+import subprocess
+import sys
+
+import duckdb
+import pyarrow as pa
+import pytest
+
+import lineage
+import payloads
+from payloads.store import log
+from tests import commands
+from tests.payloads import rollouts
+
+_RACER = """
+import sys, payloads
+store, name = payloads.Store(sys.argv[1]), sys.argv[2]
+print(flush=True); input()
+added = 0
+for n in range(25):
+  with store.writer() as writer:
+    for id in (f"shared{n}", f"{name}{n}"):
+      writer.write(payloads.Trajectory(
+        id=id, prompt_id="p", token_ids=[1, n], loss_mask=[0, 1], reward=1))
+  added += writer.added
+print(added)
+"""
+
+
+def _item(name, **changes):
+  return payloads.Trajectory(**rollouts.record(id=name, **changes))
+
+
+def _fill(store, *items, **options):
+  with store.writer(**options) as writer:
+    return [writer.write(item) for item in items]
+
+
+@pytest.fixture(params=["disk", "bucket"])
+def store(request, tmp_path):
+  prefix = "memory://" if request.param == "bucket" else ""
+  return payloads.Store(f"{prefix}{tmp_path}/store")
+
+
+def test_readers_see_whole_flushes_only(store):
+  def fail():
+    with store.writer(shard_bytes=1) as writer:
+      writer.write(_item("a"))
+      assert len(store) == 0
+      writer.flush()
+      writer.write(_item("b"))
+      raise KeyboardInterrupt
+
+  with pytest.raises(KeyboardInterrupt):
+    fail()
+  assert list(store) == [_item("a")]
+  assert len(store.files.folder.list()) == 1
+
+
+def test_an_id_has_one_content(store):
+  assert _fill(store, _item("a"), _item("a")) == [True, False]
+  for other in ({"reward": 0}, {"worker": "w"}, {"metadata": {"k": 1}}):
+    with pytest.raises(lineage.InputError, match="'a' is already taken"):
+      _fill(store, _item("b"), _item("a", **other))
+  assert "a" in store
+  assert "b" not in store
+
+
+def test_the_loser_of_a_race_keeps_only_what_is_new(store):
+  with payloads.Store(store.folder).writer() as slow:
+    slow.write(_item("a"))
+    slow.write(_item("b", token_ids=[1, 2, 3, 4, 5]))
+    slow.write(_item("c"))
+    _fill(store, _item("a"), _item("c"))
+  assert (slow.added, slow.duplicates) == (1, 2)
+  assert [item.id for item in store] == ["a", "c", "b"]
+  assert store["b"].token_ids.tolist() == [1, 2, 3, 4, 5]
+  assert payloads.inspect(store)["tokens"] == 15
+
+
+@pytest.mark.parametrize(
+  ("theirs", "message"),
+  [
+    (_item("a", reward=0), "already taken"),
+    (_item("b", logprobs=...), "has logprobs"),
+  ],
+)
+def test_a_race_cannot_break_a_rule(store, theirs, message):
+  slow = payloads.Store(store.folder).writer()
+  slow.write(_item("a"))
+  _fill(store, theirs)
+  with pytest.raises(lineage.InputError, match=message):
+    slow.close()
+  assert list(store) == [theirs]
+
+
+def test_processes_write_at_once(tmp_path):
+  racers = [
+    subprocess.Popen(
+      [sys.executable, "-c", _RACER, tmp_path, name],
+      stdin=subprocess.PIPE,
+      stdout=subprocess.PIPE,
+      text=True,
+      env=commands.environment(),
+    )
+    for name in "xyz"
+  ]
+  for racer in racers:
+    racer.stdout.readline()
+  for racer in racers:
+    print(file=racer.stdin, flush=True)
+  added = [int(racer.communicate(timeout=60)[0]) for racer in racers]
+  ids = [item.id for item in payloads.Store(tmp_path)]
+  assert sum(added) == len(ids) == len(set(ids)) == 100
+
+
+def test_a_commit_whose_reply_was_lost_is_not_made_twice(store, monkeypatch):
+  append = log.Log.append
+
+  def lose_reply(self, commit):
+    append(self, commit)
+    raise lineage.RetryableError("timed out")
+
+  with store.writer() as writer:
+    writer.write(_item("a"))
+    with monkeypatch.context() as patch:
+      patch.setattr(log.Log, "append", lose_reply)
+      with pytest.raises(lineage.RetryableError):
+        writer.flush()
+    writer.write(_item("b"))
+  assert [item.id for item in store] == ["a", "b"]
+
+
+def test_a_sealed_store_takes_no_more(store):
+  writer = store.writer()
+  writer.write(_item("a"))
+  payloads.Store(store.folder).seal()
+  with pytest.raises(lineage.InputError, match="seal"):
+    writer.close()
+  assert store.sealed
+  assert len(store) == 0
+
+
+@pytest.mark.parametrize("folder", ["shards", "commits"])
+def test_any_changed_byte_is_caught(tmp_path, folder):
+  _fill(payloads.Store(tmp_path), _item("a"))
+  (path,) = (tmp_path / folder).iterdir()
+  good = path.read_bytes()
+  flips = [
+    good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :]
+    for at in range(0, len(good), 61)
+  ]
+  for bad in [*flips, good[:-1], b""]:
+    path.write_bytes(bad)
+    with pytest.raises(lineage.CorruptError, match=path.name):
+      list(payloads.Store(tmp_path))
+
+
+def test_a_missing_commit_is_named(tmp_path):
+  for name in "ab":
+    _fill(payloads.Store(tmp_path), _item(name))
+  (tmp_path / "commits/00000000.msgpack").unlink()
+  with pytest.raises(lineage.CorruptError, match=r"00000000\.msgpack is miss"):
+    payloads.Store(tmp_path).writer()
+
+
+def test_duckdb_reads_a_shard(tmp_path):
+  _fill(payloads.Store(tmp_path), _item("a"))
+  table = pa.ipc.open_file(next((tmp_path / "shards").iterdir())).read_all()
+  rows = duckdb.from_arrow(table).select("id, token_ids").fetchall()
+  assert rows == [("a", [5, 6, 7, 8, 9])]
+
+
+def test_import_is_light():
+  program = "import payloads, sys; print(*sys.modules)"
+  loaded = subprocess.check_output(
+    [sys.executable, "-c", program], env=commands.environment(), text=True
+  )
+  heavy = {"jax", "numba", "grain", "transformers", "pandas", "array_record"}
+  assert not heavy.intersection(loaded.split())
