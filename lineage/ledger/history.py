@@ -12,6 +12,7 @@ from lineage import envelope
 from lineage import errors
 from lineage import files
 from lineage.ledger import attempts
+from lineage.ledger import checkpoints
 from lineage.ledger import segments
 from lineage.ledger import steps
 
@@ -69,7 +70,7 @@ class History:
     attempts: The run's attempts.
     setups: For each attempt by number, its config, store and hardware.
     quarantines: Those of all rewinds.
-    checkpoints: The `(step, attempt)` of each checkpoint that was begun.
+    begun_checkpoints: The `(step, attempt)` of each checkpoint that was begun.
     head: The last segment read.
   """
 
@@ -82,7 +83,7 @@ class History:
     self.attempts = attempts.Attempts("")
     self.setups: dict[int, dict[str, Any]] = {}
     self.quarantines: list[attempts.Quarantine] = []
-    self.checkpoints: set[tuple[int, int]] = set()
+    self.begun_checkpoints: set[tuple[int, int]] = set()
     self.head = segments.EMPTY
     self._chain = segments.Segments(run)
     self._segments: list[segments.Segment] = []
@@ -111,6 +112,11 @@ class History:
     return self.setups[len(self.setups)]
 
   @property
+  def checkpoint_folder(self) -> files.Folder:
+    """Where the run's last checkpoint went."""
+    return checkpoints.folder_of(self.run, self._segments[-1]["checkpoint_dir"])
+
+  @property
   def last_step(self) -> int:
     """The last live step that trained anything, or 0."""
     return max((s for s, r in self.live.items() if r.microbatches), default=0)
@@ -121,6 +127,14 @@ class History:
       return self.live.get(step)
     key = step, attempt
     return next((r for r in self.records if (r.step, r.attempt) == key), None)
+
+  def digests_before(self, record: Record) -> tuple[str, str]:
+    """The stream and membership digests that a step's own are chained to."""
+    before = self.records[record.number - 1] if record.number else None
+    if before is not None and before.attempt == record.attempt:
+      return before.stream_digest, before.membership_digest
+    setup = self.setups[record.attempt]
+    return setup["stream_digest"], setup["membership_digest"]
 
   def is_live(self, record: Record) -> bool:
     """Whether the step counts as trained, rather than abandoned."""
@@ -187,7 +201,9 @@ class History:
           **{**step, "members": members, "placements": placements},
         )
       )
-    self.checkpoints.update((step, attempt) for step in segment["checkpoints"])
+    self.begun_checkpoints.update(
+      (step, attempt) for step in segment["checkpoints"]
+    )
     self._segments.append(segment)
     self.head = segments.head_of(segment)
 

@@ -113,6 +113,19 @@ class Step:
   placements: Array
 
 
+def as_placements(table: pa.Table) -> Array:
+  """`PLACEMENT` records from a table with those columns."""
+  placements = np.empty(len(table), PLACEMENT)
+  for name in PLACEMENT.fields or ():
+    placements[name] = table[name].to_numpy()
+  return placements
+
+
+def as_matrix(placements: Array) -> Array:
+  """The same memory as int32 `[placement, field]`."""
+  return placements.view("<i4").reshape(-1, PLACEMENT.itemsize // 4)
+
+
 def stream_digest(
   previous: str,
   shape: tuple[int, int, int, int],
@@ -133,8 +146,7 @@ def stream_digest(
   """
   digest = hashlib.sha256(bytes.fromhex(previous) + struct.pack("<4q", *shape))
   # A member's number counts dropped members too, so it is left out.
-  places = placements.view("<i4").reshape(-1, len(PLACEMENT))[:, 1:]
-  for array in (places, contents, advantages, weights):
+  for array in (as_matrix(placements)[:, 1:], contents, advantages, weights):
     digest.update(array.tobytes())
   return digest.hexdigest()
 

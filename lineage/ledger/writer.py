@@ -37,6 +37,7 @@ class Writer:
     setup: What the newest attempt recorded of its config, store and hardware.
     quarantines: Those of all rewinds.
     has_steps: Whether any attempt has recorded a step.
+    checkpoint_dir: Where the last checkpoint went; None for the run folder.
     head: The last durable segment.
 
   Raises:
@@ -49,6 +50,7 @@ class Writer:
     self.setup: dict[str, Any] = {}
     self.quarantines: list[attempts.Quarantine] = []
     self.has_steps = False
+    self.checkpoint_dir: str | None = None
     self.head = segments.EMPTY
     self._run = run
     self._mutex = threading.RLock()
@@ -107,10 +109,15 @@ class Writer:
         )
       self._pending.losses.append(losses)
 
-  def record_checkpoint(self, step: int) -> segments.Head:
+  def record_checkpoint(
+    self, step: int, directory: files.Location | None
+  ) -> segments.Head:
     """Notes a checkpoint in the making, and gives the durable head to cite."""
     with self._mutex:
       if not self._closed:
+        url = files.Folder(directory).url if directory else None
+        usual = checkpoints.folder_of(self._run, None).url
+        self.checkpoint_dir = None if url == usual else url
         self._pending.checkpoints.append(step)
       return self.flush()
 
@@ -145,6 +152,7 @@ class Writer:
       return
     last = self.segments.get(count - 1)
     self.head, self.has_steps = segments.head_of(last), last["has_steps"]
+    self.checkpoint_dir = last["checkpoint_dir"]
     start = self.segments.get(last["attempt_segment"])["start"]
     self.attempts = attempts.Attempts.load(start["run_id"], start["attempts"])
     self.setup = start["setup"]
@@ -156,7 +164,7 @@ class Writer:
   def _finish_rewind(self) -> None:
     newest = self.attempts.all[-1]
     if newest.rewind:
-      folder = checkpoints.folder_of(self._run, self.setup["checkpoint_dir"])
+      folder = checkpoints.folder_of(self._run, self.checkpoint_dir)
       checkpoints.set_aside(folder, newest.from_step, newest.number)
 
   def _begin(
@@ -210,6 +218,7 @@ class Writer:
         "attempt": attempt.number,
         "attempt_segment": attempt.segment,
         "has_steps": self.has_steps,
+        "checkpoint_dir": self.checkpoint_dir,
         "start": pending.start,
         "checkpoints": pending.checkpoints,
         **segments.encode_steps(pending.steps),

@@ -1,0 +1,1 @@
+"""Decides which trajectories each step holds, from the index alone."""

@@ -1,0 +1,179 @@
+"""Applies the filters and the estimator to whole groups."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from assembler import config as config_lib
+from assembler import index as index_lib
+from assembler.choose import estimators
+from lineage import errors
+from lineage.ledger import attempts
+from lineage.ledger import checkpoints
+from lineage.ledger import steps
+from payloads import fields
+
+Array = fields.Array
+Drop = steps.Drop
+
+
+class Verdicts(NamedTuple):
+  """An entry for each member of some groups. See `steps.Members`.
+
+  Attributes:
+    rows: Its row in the index.
+    group: Its group's number among these, in ascending order.
+    sampled: How many of its tokens are trained; 0 if it is dropped.
+  """
+
+  rows: Array
+  group: Array
+  sampled: Array
+  epoch: Array
+  drop: Array
+  voted: Array
+  advantage: Array
+  truncated: Array
+
+  def surviving_groups(self) -> Array:
+    """The numbers of the groups that train anything."""
+    return np.flatnonzero(np.bincount(self.group, self.sampled))
+
+  def first_groups(self, count: int) -> "Verdicts":
+    """Only the members of the first `count` groups."""
+    stop = np.searchsorted(self.group, count)
+    return Verdicts(*(column[:stop] for column in self))
+
+  def after(self, earlier: "Verdicts | None") -> "Verdicts":
+    """These, preceded by verdicts on groups that were all dropped."""
+    if earlier is None:
+      return self
+    return Verdicts(*map(np.concatenate, zip(earlier, self, strict=True)))
+
+
+class Selection(NamedTuple):
+  """What a step considered, and the cursor's place once past it.
+
+  If nothing in it is trained, it is no step: the stream ends with these drops.
+  """
+
+  trajectories: index_lib.Index
+  verdicts: Verdicts
+  cursor: checkpoints.Cursor
+
+
+class Starved(NamedTuple):
+  """A followed store cannot fill the next step yet."""
+
+  waiting_for: str
+
+
+def barred(
+  index: index_lib.Index,
+  config: config_lib.Config,
+  quarantines: Sequence[attempts.Quarantine],
+) -> Array:
+  """For each row, the `Drop` that keeps it from training and from voting."""
+  drop = np.zeros(len(index), np.int8)
+  for quarantine in quarantines:
+    for column, values in quarantine.by_column().items():
+      drop[index.has(column, values)] = Drop.QUARANTINED
+  if config.exclude_workers:
+    drop[index.has("worker", config.exclude_workers)] = Drop.EXCLUDED_WORKER
+  return drop
+
+
+def check(
+  index: index_lib.Index, config: config_lib.Config, bars: Array
+) -> None:
+  """Refuses trajectories that the config has no rule for."""
+  usable = (bars == Drop.NONE) & (index.sampled > 0)
+  too_long = np.flatnonzero(usable & (index.longest > config.seq_len))
+  if len(too_long) and config.overlong == "error":
+    row = too_long[index.longest[too_long].argmax()]
+    raise errors.InputError(
+      f"{index.origin(row)} has a sequence of {index.longest[row]} tokens, but "
+      f"seq_len is {config.seq_len} ({len(too_long)} too long in all); raise "
+      "seq_len, or set overlong to drop or truncate"
+    )
+  ageless = usable & (index.version == index_lib.NO_VERSION)
+  if config.max_staleness is not None and ageless.any():
+    raise errors.InputError(
+      f"{index.origin(int(ageless.argmax()))} has no policy_version, so its "
+      "staleness is unknown; record the version, or unset max_staleness"
+    )
+
+
+def judge(
+  index: index_lib.Index,
+  config: config_lib.Config,
+  rows: Array,
+  group: Array,
+  bars: Array,
+  *,
+  step: int,
+  epoch: int = 0,
+) -> Verdicts:
+  """Decides the fate of each member, if its group is trained at `step`.
+
+  A group's verdicts depend on no other group.
+
+  Args:
+    index: The trajectories.
+    config: The filters and the estimator.
+    rows: The members, group by group.
+    group: Their group numbers, in ascending order.
+    bars: For each member, a `Drop` that also takes away its vote.
+    step: The step's number.
+    epoch: The epoch's number.
+  """
+  rewards, given = index.reward[rows], index.given[rows]
+  voters = (bars == Drop.NONE) & ~np.isnan(rewards)
+  estimate = np.zeros(len(rows))
+  estimate[voters] = estimators.advantages(
+    config.advantage, rewards[voters], group[voters]
+  )
+  estimated = np.isnan(given)
+  advantage = np.where(estimated, estimate, given).astype(np.float32)
+
+  drop, sampled = bars.copy(), index.sampled[rows]
+  truncated = np.zeros(len(rows), np.int32)
+
+  def refuse(condition: Array, reason: Drop) -> None:
+    drop[condition & (drop == Drop.NONE)] = reason
+
+  refuse(sampled == 0, Drop.NOTHING_SAMPLED)
+  if config.max_staleness is not None:
+    refuse(step - 1 - index.version[rows] > config.max_staleness, Drop.STALE)
+  too_long = index.longest[rows] > config.seq_len
+  if config.overlong == "truncate":
+    for at in np.flatnonzero(too_long & (drop == Drop.NONE)):
+      truncated[at], lost = _cut(index, rows[at], config.seq_len)
+      sampled[at] -= lost
+    too_long &= sampled == 0
+  refuse(too_long, Drop.OVERLONG)
+  # A baseline matters only if it reaches the loss or the filter below.
+  baseline_used = np.bincount(group, estimated & (drop == Drop.NONE)) > 0
+  if config.drop_zero_advantage:
+    refuse(advantage == 0, Drop.ZERO_ADVANTAGE)
+
+  trained = drop == Drop.NONE
+  advantage[index.per_token[rows]] = np.nan
+  return Verdicts(
+    rows=rows,
+    group=group,
+    sampled=sampled * trained,
+    epoch=np.full(len(rows), epoch, np.int32),
+    drop=drop,
+    voted=voters & baseline_used[group],
+    advantage=advantage,
+    truncated=truncated * trained,
+  )
+
+
+def _cut(index: index_lib.Index, row: int, seq_len: int) -> tuple[int, int]:
+  """The tokens that truncation takes from a trajectory, and those sampled."""
+  sequences = range(index.first_sequence[row], index.first_sequence[row + 1])
+  tails = [index.read(row, s, fields.LOSS_MASK)[seq_len:] for s in sequences]
+  return sum(map(len, tails)), sum(map(np.count_nonzero, tails))

@@ -1,0 +1,1 @@
+"""Copies sequences from mapped shards into a microbatch, checking each."""

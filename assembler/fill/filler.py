@@ -1,0 +1,148 @@
+"""Allocates a microbatch as one buffer and has the kernel fill it."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from assembler.fill import kernel
+from lineage import errors
+from payloads import fields
+
+Array = fields.Array
+
+_ALIGNMENT = 64
+_KINDS = {fields.TOKEN_IDS: kernel.TOKENS, fields.ADVANTAGES: kernel.ADVANTAGES}
+_DERIVED = {
+  fields.named("loss_weights", "float32"): kernel.WEIGHTS,
+  fields.named("segment_ids", "int32"): kernel.SEGMENTS,
+  fields.named("segment_positions", "int32"): kernel.POSITIONS,
+}
+_ENDS = {fields.named("attention_ends", "int32"): kernel.ENDS}
+
+
+class Sources(NamedTuple):
+  """The memory that a step is filled from. See `kernel.fill`.
+
+  Attributes:
+    shards: int64, an address for each shard.
+    starts: int64 `[shard, field]`, in the order of `stored_fields`.
+    keep_alive: The owners of that memory.
+    verify: Whether the origins carry checksums.
+  """
+
+  shards: Array
+  starts: Array
+  keep_alive: object
+  verify: bool = True
+
+
+class Filled(NamedTuple):
+  """A host's rows of a microbatch.
+
+  Attributes:
+    arrays: By their names in `RLTrainerPayload.arrays`.
+    planes: The same memory as the arrays in `plane_names`, as one int32
+      `[plane, rows, seq_len]` that can go to devices in one transfer.
+    plane_names: The 4-byte arrays that have one value a token.
+  """
+
+  arrays: dict[str, Array]
+  planes: Array
+  plane_names: tuple[str, ...]
+
+
+class ChecksumError(errors.ProvenderError):
+  """The placement numbered `args[0]` is not what was written."""
+
+
+def stored_fields(columns: Iterable[fields.Field]) -> tuple[fields.Field, ...]:
+  """Those fields and `advantages`, which any shard may have, in order."""
+  given = {*columns, fields.ADVANTAGES}
+  extras = sorted(given - set(fields.STANDARD), key=lambda field: field.name)
+  return (*(field for field in fields.STANDARD if field in given), *extras)
+
+
+class Filler:
+  """Fills microbatches of one shape.
+
+  Args:
+    stored: From `stored_fields`.
+    rows: Rows in a global microbatch.
+    seq_len: Tokens in a row.
+    pad_id: The token in padding.
+    shared: Whether to make `attention_ends`.
+    own_rows: The rows to fill, in order; by default all.
+  """
+
+  def __init__(
+    self,
+    stored: Sequence[fields.Field],
+    *,
+    rows: int,
+    seq_len: int,
+    pad_id: int,
+    shared: bool = False,
+    own_rows: Sequence[int] | None = None,
+  ):
+    own = range(rows) if own_rows is None else own_rows
+    self.slots = np.full(rows, kernel.ABSENT, np.int64)
+    self.slots[own] = np.arange(len(own))
+    self._seq_len, self._pad_id = seq_len, pad_id
+    kinds = {
+      field: _KINDS.get(field, kernel.MASKED if field.masked else kernel.COPIED)
+      for field in stored
+    }
+    kinds |= _DERIVED | (_ENDS if shared else {})
+    planes = [f for f in kinds if f.width == 4 and not f.shape]
+    starts, self._size = {}, 0
+    for field in planes + [field for field in kinds if field not in planes]:
+      if field not in planes:
+        self._size += -self._size % _ALIGNMENT
+      starts[field] = self._size
+      self._size += len(own) * seq_len * field.width
+    self._columns = np.array(
+      [(starts[field], field.width, kind) for field, kind in kinds.items()],
+      kernel.COLUMN,
+    )
+    self._views = [
+      (f.batch_name, (len(own), seq_len, *f.shape), np.dtype(f.dtype), at)
+      for f, at in starts.items()
+    ]
+    self._plane_names = tuple(field.batch_name for field in planes)
+    self._plane_shape = (len(planes), len(own), seq_len)
+
+  def fill(
+    self, microbatch: int, placements: Array, origins: Array, sources: Sources
+  ) -> Filled:
+    """Fills a step's microbatch from its own placements and their origins.
+
+    Raises:
+      ChecksumError: A sequence was changed after it was written.
+    """
+    # Never a reused buffer: on CPU a device array may alias it. Arrow's pool
+    # aligns it and keeps freed pages mapped, which spares the page faults.
+    buffer = pa.allocate_buffer(self._size)
+    bad = kernel.fill(
+      buffer.address,
+      self._columns,
+      self.slots,
+      self._seq_len,
+      self._pad_id,
+      microbatch * len(self.slots),
+      placements,
+      origins,
+      sources.shards,
+      sources.starts,
+      sources.verify,
+    )
+    if bad != kernel.ABSENT:
+      raise ChecksumError(bad)
+    memory = np.frombuffer(buffer, np.uint8)
+    arrays = {
+      name: np.ndarray(shape, dtype, memory, at)
+      for name, shape, dtype, at in self._views
+    }
+    planes = np.ndarray(self._plane_shape, np.int32, memory)
+    return Filled(arrays, planes, self._plane_names)

@@ -1,0 +1,184 @@
+"""The fill: one pass that checks, copies and pads a microbatch's rows."""
+
+from typing import Any
+
+import numba
+import numpy as np
+
+from assembler.fill import checksum
+from assembler.fill import memory
+from payloads import fields
+
+Array = fields.Array
+
+# Where a placed sequence comes from: `total` tokens from token `first` on.
+ORIGIN = np.dtype(
+  [
+    ("first", np.int64),
+    ("checksum", np.uint64),
+    ("shard", np.int32),
+    ("total", np.int32),
+    ("advantage", np.float32),
+    ("weight", np.float32),
+  ]
+)
+
+# An output array: its first byte, bytes a token, and how it is filled. The
+# stored fields come first, in the order of checksums.
+COLUMN = np.dtype([("at", np.int64), ("width", np.int64), ("kind", np.int64)])
+TOKENS, COPIED, MASKED, ADVANTAGES, WEIGHTS, SEGMENTS, POSITIONS, ENDS = range(
+  8
+)
+
+ABSENT = -1
+_MASK = fields.STANDARD.index(fields.LOSS_MASK)
+
+
+@numba.njit(cache=True, nogil=True)
+def fill(
+  out: int,
+  columns: Array,
+  slots: Array,
+  seq_len: int,
+  pad_id: int,
+  first_row: int,
+  placements: Array,
+  origins: Array,
+  shards: Array,
+  starts: Array,
+  verify: bool,
+) -> int:
+  """Writes every byte of this host's rows of one microbatch.
+
+  Args:
+    out: The address of the output.
+    columns: A `COLUMN` for each output array.
+    slots: For each row of the microbatch, its place in the output, or `ABSENT`.
+    seq_len: Tokens in a row.
+    pad_id: The token in padding.
+    first_row: The microbatch's first row among those of its step.
+    placements: The microbatch's `PLACEMENT` records.
+    origins: An `ORIGIN` for each.
+    shards: The address of each shard that this host's rows come from.
+    starts: `[shard, field]`, the byte at which the field starts, or `ABSENT`.
+    verify: Whether to hold each sequence against its checksum.
+
+  Returns:
+    The first placement whose checksum is wrong, or `ABSENT`.
+  """
+  at = 0
+  for row in range(len(slots)):
+    row_start = slots[row] * seq_len
+    filled = segment = 0
+    while at < len(placements) and placements[at].row == first_row + row:
+      place, origin = placements[at], origins[at]
+      at += 1
+      if slots[row] == ABSENT:
+        continue
+      shard, bases = shards[origin.shard], starts[origin.shard]
+      if at < len(origins):
+        ahead = origins[at]
+        _warm(shards[ahead.shard], starts[ahead.shard], columns, ahead)
+      if verify and _checksum(shard, bases, columns, origin) != origin.checksum:
+        return at - 1
+      segment += 1
+      _pad(out, columns, row_start + filled, place.offset - filled, pad_id)
+      filled = place.offset + place.length
+      first, count = origin.first + place.start, np.int64(place.length)
+      mask = _view(shard + bases[_MASK] + first, count, np.uint8)
+      for c in range(len(columns)):
+        kind, width = columns[c].kind, columns[c].width
+        to = out + columns[c].at + (row_start + place.offset) * width
+        stored = c < len(bases) and bases[c] != ABSENT
+        source = shard + bases[c] + first * width if stored else 0
+        if kind <= COPIED:
+          memory.copy(to, source, count * width)
+        elif stored:
+          _copy_where(mask, source, to)
+        elif kind == ADVANTAGES:
+          _set_where(mask, origin.advantage, to)
+        elif kind == WEIGHTS:
+          _set_where(mask, origin.weight, to)
+        elif kind == SEGMENTS:
+          _count(to, count, segment, 0)
+        elif kind == POSITIONS:
+          _count(to, count, place.start, 1)
+        else:
+          _attention_ends(to, placements, at - 1)
+    if slots[row] != ABSENT:
+      _pad(out, columns, row_start + filled, seq_len - filled, pad_id)
+  return ABSENT
+
+
+@numba.njit(inline="always")
+def _view(address: int, count: int, dtype: Any) -> Any:
+  return numba.carray(memory.pointer(address), count, dtype)
+
+
+@numba.njit(inline="always")
+def _warm(shard: int, bases: Array, columns: Array, origin: Any) -> None:
+  """Hides the wait for a sequence's first lines, which lie anywhere."""
+  for c in range(len(bases)):
+    if bases[c] != ABSENT:
+      source = shard + bases[c] + origin.first * columns[c].width
+      for ahead in range(0, min(origin.total * columns[c].width, 512), 64):
+        memory.prefetch(source + ahead)
+
+
+@numba.njit(inline="always")
+def _checksum(shard: int, bases: Array, columns: Array, origin: Any) -> Any:
+  state = np.uint64(0)
+  for c in range(len(bases)):
+    if bases[c] != ABSENT:
+      width = columns[c].width
+      source = shard + bases[c] + origin.first * width
+      state = checksum.xxh64(source, origin.total * width, state)
+  return state
+
+
+@numba.njit(cache=True)
+def _pad(out: int, columns: Array, slot: int, count: int, pad_id: int) -> None:
+  for c in range(len(columns) if count else 0):
+    to = out + columns[c].at + slot * columns[c].width
+    if columns[c].kind == TOKENS:
+      _count(to, count, pad_id, 0)
+    else:
+      memory.zero(to, count * columns[c].width)
+
+
+@numba.njit(inline="always")
+def _count(to: int, count: int, first: int, stride: int) -> None:
+  target = _view(to, count, np.int32)
+  for i in range(count):
+    target[i] = first + i * stride
+
+
+@numba.njit(inline="always")
+def _copy_where(mask: Array, source: int, to: int) -> None:
+  values = _view(source, len(mask), np.uint32)
+  target = _view(to, len(mask), np.uint32)
+  for i in range(len(mask)):
+    target[i] = values[i] * np.uint32(mask[i])
+
+
+@numba.njit(inline="always")
+def _set_where(mask: Array, value: np.float32, to: int) -> None:
+  target = _view(to, len(mask), np.float32)
+  for i in range(len(mask)):
+    target[i] = value if mask[i] else np.float32(0)
+
+
+@numba.njit(cache=True)
+def _attention_ends(to: int, placements: Array, at: int) -> None:
+  """A token is seen up to the end of the last branch that shares it."""
+  place = placements[at]
+  top = np.int64(place.start) + place.length
+  while top > place.start:
+    end = placements[at].offset + placements[at].length
+    at += 1
+    # A row's first placement shares nothing, so this stays within the row.
+    shared = placements[at].start if at < len(placements) else 0
+    if shared < top:
+      low = np.int64(max(shared, place.start))
+      _count(to + 4 * (low - place.start), top - low, end, 0)
+      top = low

@@ -1,0 +1,142 @@
+"""Lays a step's trajectories out in rows, and fills its microbatches."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from assembler import config as config_lib
+from assembler import index as index_lib
+from assembler import planner
+from assembler import prefixes
+from assembler.choose import verdicts as verdicts_lib
+from assembler.fill import filler as filler_lib
+from assembler.fill import kernel
+from lineage.ledger import steps
+from payloads import fields
+
+Array = fields.Array
+
+
+def place(
+  index: index_lib.Index,
+  verdicts: verdicts_lib.Verdicts,
+  config: config_lib.Config,
+) -> tuple[Array, planner.Plan]:
+  """The `steps.PLACEMENT` of each trained sequence, and their plan."""
+  trained = np.flatnonzero(verdicts.sampled)
+  sequences, owner, number = index.sequences(verdicts.rows[trained])
+  member = trained[owner]
+  length = np.minimum(index.length[sequences], config.seq_len, dtype=np.int64)
+
+  def plan_for(sizes: Array, costs: Array) -> planner.Plan:
+    return planner.plan(
+      sizes,
+      costs,
+      seq_len=config.seq_len,
+      rows=config.rows,
+      effort=config.plan_effort,
+    )
+
+  plan = plan_for(length, length * length)
+  order, row, offset = plan.order, plan.row, plan.offset
+  start = np.zeros_like(order)
+  if config.share_prefixes and len(order):
+    rows, group = verdicts.rows[member], verdicts.group[member]
+    bundles = prefixes.bundle(index, rows, sequences, group, config.seq_len)
+    whole, heads = length[bundles.order], np.flatnonzero(bundles.start == 0)
+    sizes = whole - bundles.start
+    shared = plan_for(
+      np.add.reduceat(sizes, heads),
+      np.add.reduceat(whole**2 - bundles.start**2, heads),
+    )
+    # Bundles are coarser, so where they share little they can pack worse.
+    if shared.microbatches <= plan.microbatches:
+      counts = np.diff(heads, append=len(sizes))
+      placed, branch = index_lib.expand(counts[shared.order])
+      head = heads[shared.order][placed]
+      before = np.cumsum(sizes) - sizes
+      at = head + branch
+      plan, order, start = shared, bundles.order[at], bundles.start[at]
+      row = shared.row[placed]
+      offset = shared.offset[placed] + before[at] - before[head]
+
+  placements = np.empty(len(order), steps.PLACEMENT)
+  placements["member"] = member[order]
+  placements["sequence"] = number[order]
+  placements["row"] = row
+  placements["offset"] = offset
+  placements["start"] = start
+  placements["length"] = length[order] - start
+  return placements, plan
+
+
+class Layout:
+  """A step that is ready to be filled, by the pipeline or by replay.
+
+  Args:
+    index: The trajectories.
+    rows: For each member of the step, its row in the index.
+    members: Their verdicts.
+    placements: From `place`.
+    filler: The shape of microbatches, and this host's rows.
+
+  Attributes:
+    placed_rows: For each placement, its trajectory's row in the index.
+    origins: For each placement, a `kernel.ORIGIN`.
+    spans: For each microbatch, its slice of the placements.
+  """
+
+  def __init__(
+    self,
+    index: index_lib.Index,
+    rows: Array,
+    members: steps.Members,
+    placements: Array,
+    filler: filler_lib.Filler,
+  ):
+    self.index, self.placements, self._filler = index, placements, filler
+    member = placements["member"].astype(np.int64)
+    self.placed_rows = rows[member]
+    sequences = index.first_sequence[self.placed_rows] + placements["sequence"]
+    self.origins = np.empty(len(placements), kernel.ORIGIN)
+    self.origins["first"] = index.first_token[sequences]
+    self.origins["checksum"] = index.checksum[sequences]
+    self.origins["total"] = index.length[sequences]
+    self.origins["shard"] = shards = index.shard[self.placed_rows]
+    self.origins["advantage"] = members.advantage[member]
+    self.origins["weight"] = members.weight[member]
+
+    microbatch, row = np.divmod(placements["row"], len(filler.slots))
+    ends = np.cumsum(np.bincount(microbatch)).tolist()
+    self.spans = list(map(slice, [0, *ends], ends))
+    own = shards[filler.slots[row] != kernel.ABSENT]
+    self._shards = np.flatnonzero(np.bincount(own)).tolist()
+    index.files.fetch_ahead(index.shards[number] for number in self._shards)
+
+  def stream_digest(self, previous: str, config: config_lib.Config) -> str:
+    """The stream's digest after this step."""
+    return steps.stream_digest(
+      previous,
+      (len(self.spans), config.rows, config.seq_len, config.pad_id),
+      self.placements,
+      self.index.content[self.placed_rows],
+      self.origins["advantage"],
+      self.origins["weight"],
+    )
+
+  def microbatches(self, first: int = 0) -> Iterator[filler_lib.Filled]:
+    """Fills this host's rows of each microbatch, one at a time."""
+    sources = self.index.sources(self._shards)
+    for number, span in enumerate(self.spans[first:], first):
+      try:
+        filled = self._filler.fill(
+          number, self.placements[span], self.origins[span], sources
+        )
+      except filler_lib.ChecksumError as error:
+        row = self.placed_rows[span][error.args[0]]
+        raise self.index.files.damaged(
+          self.index.shards[self.index.shard[row]],
+          f"was changed after it was written ({self.index.origin(row)} fails "
+          "its checksum)",
+        ) from None
+      yield filled

@@ -1,0 +1,37 @@
+"""Microbatches as `.npz` files that need no pickle."""
+
+import io
+
+import jax
+from jax.experimental import multihost_utils
+import numpy as np
+
+from lineage import files
+from payloads import trainer_payload
+
+
+def dump(
+  batch: trainer_payload.RLTrainerPayload, directory: files.Location
+) -> None:
+  """Writes `batch_N.npz`: the global arrays, `step` and the lineage ids.
+
+  With several hosts this gathers the arrays, so all of them must call it.
+  """
+  arrays = batch.arrays()
+  if not getattr(batch.token_ids, "is_fully_addressable", True):
+    arrays = multihost_utils.process_allgather(arrays, tiled=True)
+    if jax.process_index():
+      return
+  lineage = batch.metadata["lineage"]
+  packed = io.BytesIO()
+  np.savez(
+    packed,
+    allow_pickle=False,
+    **{name: np.asarray(array) for name, array in arrays.items()},
+    step=batch.step,
+    tracking_id=lineage.tracking_id,
+    parent_tracking_ids=np.array(lineage.parent_tracking_ids, str),
+  )
+  folder, name = files.Folder(directory), f"{lineage.tracking_id}.npz"
+  folder.remove(name)  # An abandoned attempt may have left one.
+  folder.create(name, packed.getbuffer())
