@@ -28,6 +28,11 @@ class Converter:
   strays: set[str]
   _prompts: dict[str, str] = dataclasses.field(default_factory=dict)
 
+  @property
+  def is_plain(self) -> bool:
+    """Whether the file is native, and no option alters a complete record."""
+    return self.format == "native" and not self.group_by
+
   def convert(
     self, record: Any, place: trajectory.Source
   ) -> list[trajectory.Trajectory]:
@@ -37,10 +42,12 @@ class Converter:
     if isinstance(record, trajectory.Trajectory):
       record = record.to_record()
     if not isinstance(record, dict | Mapping):
-      raise formats.UnknownLayoutError(
+      raise errors.InputError(
         f"the record is {reprlib.repr(record)}; it must be an object"
       )
     self.format = self.format or formats.detect(record, place.file)
+    if self.format is None:
+      raise formats.unknown(record)
     read = formats.READERS[self.format]
     try:
       if read is native.read:

@@ -6,23 +6,25 @@ import logging
 import math
 from typing import Any, Literal
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from lineage import errors
 from lineage import files
-from payloads import fields
 from payloads import trajectory
 from payloads.intake import conversion
+from payloads.intake import loading
 from payloads.intake import naming
 from payloads.intake import sources as finding
 from payloads.intake import tokenizing
 from payloads.readers import formats
 from payloads.store import store as stores
-from payloads.store import writer as writers
 
 _log = logging.getLogger(__name__)
+_REWRITTEN = (
+  "%s was ingested before, with another first record or --source_name; the "
+  "store now has both versions"
+)
 
 
 @dataclasses.dataclass
@@ -82,35 +84,35 @@ def ingest(
   container = format if format in finding.SUFFIXES else None
   found = finding.find(sources, container, source_name)
   store = store if isinstance(store, stores.Store) else stores.Store(store)
+  result, strays = Ingested(), set[str]()
+  layout = None if container else format
+  done, total = 0, sum(source.size for source in found)
+
+  def report() -> None:
+    if progress:
+      progress(done + source.position, total or source.size or None)
+
   with store.writer() as writer:
+    seen = set(store.index(["source"])["source"].unique().to_pylist())
     encoder = tokenizing.Encoder(store, writer, tokenizer, chat_template)
     namer = naming.Namer(store, writer, source_name, {s.url for s in found})
-    loader = _Loader(writer, on_error == "skip", progress)
-    strays: set[str] = set()
-    seen = {url.as_py() for url in store.index(["source"])[0].unique()}
-    layout = None if container else format
-    total = sum(source.size for source in found)
     for source in found:
       namer.open(source.url, source.name)
       converter = conversion.Converter(
         namer, encoder, layout, group_by, default_reward, strays
       )
+      loader = loading.Loader(source, converter, writer, on_error == "skip")
       duplicates = writer.duplicates
-      loader.load(source, converter, total)
-      again = source.url in seen and source.url in loader.result.files
-      if (
-        again
-        and isinstance(source, finding.File)
-        and writer.duplicates == duplicates
-      ):
-        _log.warning(
-          "%s was ingested before, with other records or another first record "
-          "or --source_name; the store now has both versions",
-          source.url,
-        )
-    result = loader.result
+      loader.load(report)
+      done += source.size
+      result.rejections += loader.rejections
+      if loader.trainable:
+        result.files[source.url] = str(converter.format)
+        again = source.url in seen and isinstance(source, finding.File)
+        if again and writer.duplicates == duplicates:
+          _log.warning(_REWRITTEN, source.url)
     if not result.files:
-      first = [_where(**entry) for entry in result.rejections[:1]]
+      first = [loading.explain(**entry) for entry in result.rejections[:1]]
       raise errors.InputError("; ".join(["no rollout could be read", *first]))
   result.added, result.duplicates = writer.added, writer.duplicates
   result.rejected = len(result.rejections)
@@ -118,90 +120,6 @@ def ingest(
   if result.added and several and not source_name and namer.derived_groups:
     _warn_of_split_groups(store, result.files)
   return result
-
-
-@dataclasses.dataclass
-class _Loader:
-  """Writes file after file, and keeps the list of what was rejected."""
-
-  writer: writers.Writer
-  skip: bool
-  progress: Callable[[float, float | None], None] | None
-  result: Ingested = dataclasses.field(default_factory=Ingested)
-  _done: int = 0
-
-  def load(
-    self, source: finding.Source, converter: conversion.Converter, total: int
-  ) -> None:
-    url, trainable, rejected = source.url, False, len(self.result.rejections)
-    # What has nothing sampled waits for the rest to settle the store's fields.
-    waiting: list[tuple[trajectory.Trajectory, int]] = []
-    position, traceless = -1, 0
-    for line, record in self._records(source):
-      try:
-        items = converter.convert(record, trajectory.Source(url, line))
-        traceless += not items
-        for item in items:
-          if np.count_nonzero(item.loss_mask):
-            self.writer.write(item)
-            trainable = True
-          else:
-            waiting.append((item, line))
-      except errors.InputError as error:
-        unknown = isinstance(error, formats.UnknownLayoutError)
-        side_file = source.in_folder and source.name.endswith(".json")
-        if unknown and side_file and not converter.format:
-          _log.warning("%s holds no rollouts and is passed over", url)
-          return
-        self._reject(url, line, error)
-      while trainable and waiting:
-        self._write_untrained(url, *waiting.pop())
-      if self.progress and source.position != position:
-        position = source.position
-        self.progress(self._done + position, total or source.size or None)
-    self._done += source.size
-    if traceless:
-      _log.warning("%s: %d episodes have no trainable trace", url, traceless)
-    if trainable:
-      self.result.files[url] = str(converter.format)
-    elif waiting or rejected == len(self.result.rejections):
-      why = "no record has a sampled token" if waiting else "it has no rollout"
-      error = errors.InputError(f"there is nothing to train on: {why}")
-      self._reject(url, None, error)
-
-  def _records(self, source: finding.Source) -> finding.Records:
-    try:
-      yield from source.records()
-    except errors.InputError as error:
-      self._reject(source.url, None, error)
-
-  def _write_untrained(
-    self, url: str, item: trajectory.Trajectory, line: int
-  ) -> None:
-    """Gives it the store's fields, as zeros where it lacks them."""
-    own = item.arrays()
-    arrays = {
-      field: own.get(
-        field, np.zeros((len(item.token_ids), *field.shape))
-      ).astype(field.dtype)
-      for field in self.writer.layout or ()
-    }
-    absent = dict.fromkeys([fields.LOGPROBS.name, fields.REF_LOGPROBS.name])
-    changes = {**absent, **trajectory.as_arguments(arrays)}
-    try:
-      self.writer.write(dataclasses.replace(item, **changes))
-    except errors.InputError as error:
-      self._reject(url, line, error)
-
-  def _reject(self, url: str, line: int | None, error: Exception) -> None:
-    cause = str(error).removeprefix(f"{url}:{line}: ")
-    if not self.skip or isinstance(error, tokenizing.OptionError):
-      raise errors.InputError(_where(url, line, cause)) from error
-    self.result.rejections.append({"file": url, "line": line, "cause": cause})
-
-
-def _where(file: str, line: int | None, cause: str) -> str:
-  return f"{file}:{line}: {cause}" if line else f"{file}: {cause}"
 
 
 def _check_options(

@@ -32,6 +32,7 @@ PER_TOKEN = {
   "ref_logprobs": _FLOATS,
   "advantages": _FLOATS,
 }
+_ARRAY, _OBJECT = simdjson.Array, simdjson.Object
 _SPACE = re.compile(r"[ \t\r\n]*")
 _OPENS_DOCUMENT = re.compile(rb"\[|\{\s*\n")
 _CHUNK = 1 << 20
@@ -77,16 +78,15 @@ def _lines(file: io.BufferedReader) -> Iterator[tuple[int, Any]]:
 
 def _parse_quickly(text: bytes, parser: simdjson.Parser) -> dict[str, Any]:
   document: Any = parser.parse(text)
-  if type(document) is not simdjson.Object:
+  if type(document) is not _OBJECT:
     raise ValueError("not an object")
   record = {}
   for key in document:
-    value = document[key]
-    if type(value) is simdjson.Array:
-      value = _array(value, key)
-    elif type(value) is simdjson.Object:
-      value = value.as_dict()
-    record[key] = value
+    value = record[key] = document[key]
+    if (kind := type(value)) is _ARRAY:
+      record[key] = _array(value, key)
+    elif kind is _OBJECT:
+      record[key] = value.as_dict()
   if len(record) != len(document):
     raise ValueError("a repeated key")
   return record
@@ -100,7 +100,7 @@ def _array(values: Any, key: str) -> Any:
     except (TypeError, ValueError):  # Such as `true` or `null` among them.
       return values.as_list()
     # `as_buffer` flattens nested lists, which the checks must see and refuse.
-    if len(array) == count and type(values[0]) is not simdjson.Array:
+    if len(array) == count and type(values[0]) is not _ARRAY:
       return array
   return values.as_list()
 

@@ -5,22 +5,33 @@ record in its source. Line numbers play no part, and nor does the way in which
 a source is cut into files.
 """
 
-import collections
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 import functools
 import posixpath
 import sys
 from typing import Any
 
+import msgpack
 import pyarrow.compute as pc
 import xxhash
 
 from lineage import errors
+from lineage import files
 from payloads import trajectory
 from payloads.intake import sources
 from payloads.readers import episode
 from payloads.store import store as stores
 from payloads.store import writer as writers
+
+_AS_CHECKED = (
+  "id",
+  "reward",
+  "policy_version",
+  "worker",
+  "policy",
+  "weights_id",
+)
+SAID = (*_AS_CHECKED, "prompt_id", "group_id", "advantages", "metadata", "body")
 
 
 class Namer:
@@ -41,7 +52,7 @@ class Namer:
     self._scope: str | None = None
     self._url = self._file_name = ""
     self._same_files: set[str] | None = None
-    self._repeats: collections.Counter[str] = collections.Counter()
+    self._repeats: dict[str, int] = {}
     self._groups: dict[str, str] = {}
 
   def open(self, url: str, file_name: str) -> None:
@@ -55,22 +66,36 @@ class Namer:
     self, item: trajectory.Trajectory, raw: episode.Episode, key: str
   ) -> tuple[str, str]:
     """A trajectory's id and group. `key` is its group within the source."""
-    content = ""
+    content = None
     if self._scope is None or item.id is None:
       content = _content(item, raw)
       self._scope = self._scope or f"{self._file_name}@{content[:12]}"
-    self.derived_groups |= item.group_id is None
-    group = item.group_id or sys.intern(f"{self._scope}/{key}")
-    if item.id is None:
-      return self._derive_id(f"{self._scope}/{content}", item.source), group
-    if item.group_id is None:
+    return self.assign(item.id, item.group_id, key, content, item.source)
+
+  def assign(
+    self,
+    given_id: str | None,
+    given_group: str | None,
+    key: str,
+    content: str | None,
+    source: trajectory.Source | None = None,
+  ) -> tuple[str, str]:
+    """As `name`, for any record after a file's first."""
+    group = given_group or sys.intern(f"{self._scope}/{key}")
+    if given_group is None:
+      self.derived_groups = True
+    if given_id is None:
+      return self._derive_id(f"{self._scope}/{content}", source), group
+    if given_group is None:
       # A given id holds across files, so a copy under another name is no clash.
-      if item.id in self._writer:
-        earlier = self._groups.get(item.id) or self._stored_groups[item.id]
+      if given_id in self._writer:
+        earlier = self._groups.get(given_id) or self._stored_groups.get(
+          given_id, ""
+        )
         group = earlier if earlier.endswith(f"/{key}") else group
-      else:
-        self._groups[item.id] = group
-    return item.id, group
+      elif len(self._urls) > 1:
+        self._groups[given_id] = group
+    return given_id, group
 
   def _derive_id(self, stem: str, source: trajectory.Source | None) -> str:
     """The first number of this content that no other line has claimed."""
@@ -79,8 +104,8 @@ class Namer:
     if source and self._same_files:  # The store will know it by this file.
       self._same_files.add(source.file)
     while True:
-      repeat = self._repeats[stem]
-      self._repeats[stem] += 1
+      repeat = self._repeats.get(stem, 0)
+      self._repeats[stem] = repeat + 1
       name = f"{stem}-{repeat}" if repeat else stem
       if (
         self._same_files is None
@@ -119,8 +144,7 @@ class Namer:
   @functools.cached_property
   def _stored_groups(self) -> Mapping[str, str]:
     ids, groups = self._store.index(["id", "group_id"]).to_pydict().values()
-    pairs = zip(ids, map(sys.intern, groups), strict=True)
-    return collections.defaultdict(str, pairs)
+    return dict(zip(ids, map(sys.intern, groups), strict=True))
 
 
 def field_key(record: episode.Record, path: str) -> str:
@@ -147,23 +171,28 @@ def _content(item: trajectory.Trajectory, raw: episode.Episode) -> str:
   ingest, rather than entering the store twice.
   """
   given = raw.fields
-  labels = [
-    *(
-      None if given.get(name) is None else getattr(item, name)
-      for name in ("id", "reward", "policy_version", "worker", "policy")
-    ),
-    *(_text(given.get(name)) for name in ("prompt_id", "group_id")),
-    _text(raw.group),
-    item.weights_id,
-    item.advantages if isinstance(item.advantages, float) else None,
-    episode.digest(item.metadata) if item.metadata else None,
-    episode.digest(raw.chats) if raw.chats else item.sequence_lengths,
-  ]
-  content = xxhash.xxh3_128(ascii(labels).encode())
-  if not raw.chats:
-    for array in item.arrays().values():
-      content.update(array.data)
-  return content.hexdigest()[:20]
+  said = {
+    name: getattr(item, name)
+    for name in _AS_CHECKED
+    if given.get(name) is not None
+  }
+  said["prompt_id"] = _text(given.get("prompt_id"))
+  said["group_id"] = _text(given.get("group_id", raw.group))
+  if isinstance(item.advantages, float):
+    said["advantages"] = item.advantages
+  if item.metadata:
+    said["metadata"] = episode.digest(item.metadata)
+  if raw.chats:
+    said["body"], arrays = episode.digest(raw.chats), []
+  else:
+    said["body"], arrays = item.sequence_lengths, [*item.arrays().values()]
+  return content_digest([*map(said.get, SAID)], [a.data for a in arrays])
+
+
+def content_digest(said: Sequence[Any], arrays: Iterable[files.Bytes]) -> str:
+  """The digest in a derived id, of the values of `SAID` and the arrays."""
+  packed = msgpack.packb(said, buf_size=256)
+  return xxhash.xxh3_128_hexdigest(b"".join([packed, *arrays]))[:20]
 
 
 def _text(key: Any) -> str | None:

@@ -78,10 +78,11 @@ class File:
         "trust it, and save its records as JSONL"
       )
     container = self.container or container_of(name) or "jsonl"
-    filesystem, path = fsspec.core.url_to_fs(self.url)
-    with filesystem.open(path, "rb") as raw:
+    # fsspec seeks in what it opens, which a local pipe does not allow.
+    opener: Any = fsspec.open if "://" in self.url else open
+    with opener(self.url, "rb") as raw:
       stream, seekable = raw, raw.seekable()
-      compression = split_compression(path)[1]
+      compression = split_compression(self.url)[1]
       try:
         if compression:
           stream = pa.CompressedInputStream(raw, compression)

@@ -1,7 +1,8 @@
 """The table of layouts, and which of them a record has."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 import reprlib
+from typing import Any
 
 from lineage import errors
 from payloads.readers import atif
@@ -27,12 +28,10 @@ READERS: dict[str, Reader] = {
 }
 
 
-class UnknownLayoutError(errors.InputError):
-  """A record has the keys of no format."""
-
-
-def detect(record: episode.Record, file: str) -> str:
+def detect(record: Any, file: str) -> str | None:
   """The name of the format that the keys of a file's record point to."""
+  if not isinstance(record, Mapping):
+    return None
   keys = {key for key, value in record.items() if value is not None}
   if keys & {"token_ids", "loss_mask", "prompt_ids", "completion_ids"}:
     return "native"
@@ -55,9 +54,14 @@ def detect(record: episode.Record, file: str) -> str:
     return "chat"
   if "prompt" in keys and "completion" in record:
     return "text"
+  return None
+
+
+def unknown(record: episode.Record) -> errors.InputError:
+  """The error for a record that `detect` cannot place."""
   found = reprlib.Repr()
   found.maxlist = 24
-  raise UnknownLayoutError(
+  return errors.InputError(
     f"the record's keys, {found.repr(list(record))}, fit no known format "
     f"({', '.join(READERS)}); docs/ingest.md lists the keys of each"
   )

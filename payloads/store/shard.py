@@ -1,7 +1,8 @@
 """A shard: one Arrow IPC file with a row for each trajectory."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 import dataclasses
+import itertools
 import json
 from typing import Any, NamedTuple, Self
 import uuid
@@ -54,11 +55,22 @@ INDEX = pa.schema(
 )
 ROW = pa.schema([*INDEX, ("metadata", pa.string()), ("lineage", pa.string())])
 
+# The labels in `digest`, before the lengths and the layout; and `label_digest`.
+TRAINED_ON = ("prompt_id", "group_id", "reward", "advantage", "policy_version")
+SAID_OF_IT = ("worker", "policy", "weights_id", "metadata")
+
 
 class Row(NamedTuple):
   """A trajectory that is ready to be stored."""
 
   labels: dict[str, Any]
+  arrays: dict[fields.Field, fields.Array]
+
+
+class Block(NamedTuple):
+  """Several of them: a table of `ROW`, and their arrays end to end."""
+
+  labels: pa.Table
   arrays: dict[fields.Field, fields.Array]
 
 
@@ -124,20 +136,13 @@ def describe(item: trajectory.Trajectory) -> Row:
     prompt_digests.append(xxhash.xxh3_64_intdigest(prompt_ids.data))
 
   per_token = arrays.get(fields.ADVANTAGES)
-  trained_on = {
+  labels: dict[str, Any] = {
     "prompt_id": item.prompt_id,
     "group_id": item.group_id or item.prompt_id,
     "reward": item.reward,
     "advantage": item.advantages if per_token is None else None,
     "policy_version": item.policy_version,
     "sequence_lengths": item.sequence_lengths,
-  }
-  layout = [(field.name, field.dtype, field.shape) for field in arrays]
-  content.update(msgpack.packb([*trained_on.values(), layout]))
-  metadata = _json(item, "metadata", item.metadata)
-  said_of_it = [item.worker, item.policy, item.weights_id, metadata]
-  labels = {
-    **trained_on,
     "id": item.id or uuid.uuid4().hex,
     "group_given": item.group_id is not None,
     "max_token_advantage": None
@@ -157,19 +162,35 @@ def describe(item: trajectory.Trajectory) -> Row:
     "prompt_lengths": prompt_lengths,
     "prompt_digests": prompt_digests,
     "checksums": checksums,
-    "digest": content.digest(),
-    "label_digest": xxhash.xxh3_64_intdigest(msgpack.packb(said_of_it)),
-    "metadata": metadata,
-    "lineage": item.lineage and _json(item, "lineage", item.lineage.to_dict()),
   }
+  try:
+    labels["metadata"] = as_json("metadata", item.metadata)
+    labels["lineage"] = as_json(
+      "lineage", item.lineage and item.lineage.to_dict()
+    )
+  except errors.InputError as error:
+    raise errors.InputError(f"{item.origin}: {error}") from None
+  trained_on = [*map(labels.get, TRAINED_ON), item.sequence_lengths]
+  content.update(msgpack.packb([*trained_on, layout_of(arrays)]))
+  said_of_it = msgpack.packb([*map(labels.get, SAID_OF_IT)])
+  labels["digest"] = content.digest()
+  labels["label_digest"] = xxhash.xxh3_64_intdigest(said_of_it)
   return Row(labels, arrays)
 
 
-def build(rows: Sequence[Row]) -> tuple[Shard, memoryview]:
+def layout_of(columns: Iterable[fields.Field]) -> list[Any]:
+  """What a digest says of a trajectory's per-token fields."""
+  return [(field.name, field.dtype, field.shape) for field in columns]
+
+
+def build(rows: Sequence[Row | Block]) -> tuple[Shard, memoryview]:
   """Lays out rows that have the same per-token fields, as a file's bytes."""
-  starts = np.cumsum([0, *(row.labels["tokens"] for row in rows)])
-  labels = [row.labels for row in rows]
-  table = pa.Table.from_pylist(labels, ROW)
+  tables = []
+  for kind, parts in itertools.groupby(rows, type):
+    labels = [part.labels for part in parts]
+    tables += labels if kind is Block else [pa.Table.from_pylist(labels, ROW)]
+  table = pa.concat_tables(tables).combine_chunks()
+  starts = np.append(0, np.cumsum(table["tokens"].to_numpy(), dtype=np.int64))
   at = INDEX.get_field_index("first_token")
   table = table.set_column(at, "first_token", pa.array(starts[:-1]))
   for field in rows[0].arrays:
@@ -195,7 +216,7 @@ def build(rows: Sequence[Row]) -> tuple[Shard, memoryview]:
       field: mapped[field.name].buffers()[-1].address - data.address
       for field in rows[0].arrays
     },
-    trajectories=len(rows),
+    trajectories=len(table),
     packed_index=envelope.pack_table(table.select(INDEX.names)),
   )
   return shard, memoryview(data)
@@ -248,9 +269,8 @@ def trajectories(
     )
 
 
-def _json(
-  item: trajectory.Trajectory, name: str, value: Mapping[str, Any]
-) -> str | None:
+def as_json(name: str, value: Mapping[str, Any] | None) -> str | None:
+  """The stored form of `metadata` or `lineage`."""
   if not value:
     return None
   level: list[Any] = [value]
@@ -261,14 +281,12 @@ def _json(
       break
   else:
     raise errors.InputError(
-      f"{item.origin}: {name} nests past the limit of {MAX_DEPTH} levels"
+      f"{name} nests past the limit of {MAX_DEPTH} levels"
     )
   try:
     return json.dumps(dict(value), default=plain, sort_keys=True)
   except (TypeError, ValueError, RecursionError) as error:
-    raise errors.InputError(
-      f"{item.origin}: {name} must be JSON data: {error}"
-    ) from None
+    raise errors.InputError(f"{name} must be JSON data: {error}") from None
 
 
 def plain(value: Any) -> Any:

@@ -16,6 +16,7 @@ from payloads.store import log
 from payloads.store import shard
 
 _Layout = tuple[fields.Field, ...]
+_IDENTITY = ("id", "digest", "label_digest")
 _ROW_BYTES = 4096  # About what Python spends on a buffered row's labels.
 
 
@@ -49,7 +50,7 @@ class Tip:
     self.contents.update(contents or {})
     for entry in commit.shards:
       if contents is None:
-        self.contents.update(_contents(entry))
+        self.contents.update(_contents(entry.index(_IDENTITY)))
       self.layout = _shared_layout(entry.columns)
     self.tokenizer = self.tokenizer or commit.tokenizer
     self.sealed |= commit.seals
@@ -70,6 +71,7 @@ class Writer:
   """
 
   _layout: _Layout | None
+  _rows: dict[_Layout, list[shard.Row | shard.Block]]
   _base: int
 
   def __init__(
@@ -132,13 +134,30 @@ class Writer:
       layout = _shared_layout(columns)
       _check_layout(item.origin, layout, self.layout)
       self._layout = layout
-    self._rows[columns].append(row)
     self._contents[name] = content
     self.added += 1
-    self._buffered += _ROW_BYTES + sum(a.nbytes for a in row.arrays.values())
-    self._buffered += len(row.labels["metadata"] or "")
-    if self._buffered >= self._shard_bytes:
-      self._stage()
+    self._buffer(row, _ROW_BYTES + len(row.labels["metadata"] or ""))
+    return True
+
+  def write_block(self, block: shard.Block) -> bool:
+    """Takes a block that is all new or all known, and returns whether it did.
+
+    Any other is left for `write`, which can tell its trajectories apart.
+    """
+    contents = dict(_contents(block.labels))
+    columns, count = tuple(block.arrays), len(block.labels)
+    if self._closed or len(contents) < count or columns != self.layout:
+      return False
+    if contents.items() <= self._tip.contents.items():
+      self.duplicates += count
+      return True
+    known = (self._contents.keys(), self._tip.contents.keys())
+    if not all(names.isdisjoint(contents.keys()) for names in known):
+      return False
+    self._layout = columns
+    self._contents.update(contents)
+    self.added += count
+    self._buffer(block, 2 * block.labels.nbytes)
     return True
 
   def flush(self) -> None:
@@ -177,7 +196,7 @@ class Writer:
       self._discard()
 
   def _reset(self) -> None:
-    self._rows: dict[_Layout, list[shard.Row]] = collections.defaultdict(list)
+    self._rows = collections.defaultdict(list)
     self._buffered = 0
     self._staged: list[shard.Shard] = []
     self._contents: dict[str, int] = {}
@@ -185,6 +204,12 @@ class Writer:
     # Whether a commit of the staged shards may have landed unacknowledged.
     self._in_doubt = False
     self._base = self._tip.next_number
+
+  def _buffer(self, rows: shard.Row | shard.Block, label_bytes: int) -> None:
+    self._rows[tuple(rows.arrays)].append(rows)
+    self._buffered += label_bytes + sum(a.nbytes for a in rows.arrays.values())
+    if self._buffered >= self._shard_bytes:
+      self._stage()
 
   def _stage(self) -> None:
     """Writes the buffered rows as shards that no commit names yet."""
@@ -217,7 +242,7 @@ class Writer:
 
   def _without_duplicates(self, entry: shard.Shard) -> shard.Shard | None:
     is_new = []
-    for name, content in _contents(entry):
+    for name, content in _contents(entry.index(_IDENTITY)):
       known = self._tip.contents.get(name)
       if known not in (None, content):
         raise _clash("another writer was first", name)
@@ -253,9 +278,8 @@ def _content(digest: bytes, label_digest: int) -> int:
   return int.from_bytes(digest) ^ label_digest
 
 
-def _contents(entry: shard.Shard) -> Iterator[tuple[str, int]]:
-  index = entry.index(["id", "digest", "label_digest"])
-  ids, digests, labels = index.to_pydict().values()
+def _contents(index: pa.Table) -> Iterator[tuple[str, int]]:
+  ids, digests, labels = index.select(_IDENTITY).to_pydict().values()
   return zip(ids, map(_content, digests, labels), strict=True)
 
 

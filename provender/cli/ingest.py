@@ -37,15 +37,13 @@ def define_flags(parser: flags.FlagValues) -> None:
 def run(options: flags.FlagValues, *paths: str) -> report.Report:
   """Ingests files, folders and globs."""
   import payloads
+  from payloads.intake import loading
 
   names = [*_STRINGS, "default_reward", "on_error"]
   chosen = {name: options[name].value for name in names}
   with report.progress("ingest") as progress:
     result = payloads.ingest(paths, options.store, progress=progress, **chosen)
-  lines = []
-  for entry in result.rejections:
-    line = f":{entry['line']}" if entry["line"] else ""
-    lines.append(f"rejected {entry['file']}{line}: {entry['cause']}")
+  lines = [f"rejected {loading.explain(**r)}" for r in result.rejections]
   kinds = ", ".join(sorted(set(result.files.values())))
   counts = {
     "files": f"{len(result.files)} ({kinds})",

@@ -2,6 +2,8 @@ import gzip
 import json
 import shutil
 
+import hypothesis
+from hypothesis import strategies as st
 import msgpack
 import numpy as np
 import pyarrow as pa
@@ -10,6 +12,7 @@ import pytest
 
 import lineage
 import payloads
+from payloads.intake import bulk
 from payloads.intake import json_text
 from tests.payloads import rollouts
 
@@ -141,6 +144,42 @@ def test_an_oversized_record_is_refused(tmp_path, monkeypatch, name):
     payloads.ingest(path, tmp_path / "s")
 
 
+@hypothesis.given(
+  seed=st.integers(0, 999),
+  dropped=st.sets(
+    st.sampled_from(["id", "group_id", "logprobs", "worker", "metadata"])
+  ),
+  name=st.sampled_from([None, "run"]),
+)
+def test_the_bulk_path_stores_the_same(tmp_path_factory, seed, dropped, name):
+  rng, records = np.random.default_rng(seed), []
+  for n in range(12):
+    length = rng.integers(2, 6)
+    fields = record(
+      id=n,
+      group_id=f"g{n // 4}",
+      worker="wé",
+      reward=[-0.0, 1, True, 0.1][n % 4],
+      policy_version=n % 2,
+      metadata={"n": [n]} if n % 3 else {},
+      token_ids=rng.integers(2**31, size=length).tolist(),
+      loss_mask=[0, *(rng.random(length - 1) < (0.5 if n else 1)).tolist()],
+      logprobs=(-rng.random(length)).tolist(),
+    )
+    records.append({k: v for k, v in fields.items() if k not in dropped})
+  records += records[-1:] * ("id" in dropped)
+  folder, left = tmp_path_factory.mktemp("bulk"), []
+  with pytest.MonkeyPatch.context() as patch:
+    quick = bulk.write
+    patch.setattr(bulk, "write", lambda *a: left.extend(quick(*a)) or [])
+    rollouts.read(folder, *records, source_name=name)
+    patch.setattr(bulk, "write", lambda run, *_: run)
+    rollouts.read(folder, *records, source_name=name)
+  assert not left
+  a, b = (payloads.Store(folder / f"store{n}").shards() for n in (0, 1))
+  assert [shard.digest for shard in a] == [shard.digest for shard in b]
+
+
 def test_unknown_keys_are_kept_and_can_group(tmp_path, caplog):
   records = [record(task={"n": n // 2}, source="gsm8k") for n in range(4)]
   items = rollouts.read(tmp_path, *records, group_by="task.n")
@@ -270,12 +309,12 @@ def test_an_export_ingests_back(tmp_path, kind, suffix):
   ]
   store = payloads.Store(tmp_path / "a")
   with store.writer(tokenizer=tokenizer) as writer:
-    for changes in variety:
+    for n, changes in enumerate(variety):
       extras = {
         "experts": rng.integers(200, size=(5, 2), dtype=np.uint8),
         "values": rng.random(5).astype(np.float16),
       }
-      fields = record(logprobs=-rng.random(5), extras=extras, **changes)
+      fields = record(id=n, logprobs=-rng.random(5), extras=extras, **changes)
       writer.write(payloads.Trajectory(**fields))
   out = tmp_path / f"out.{kind}{suffix}"
   assert payloads.export(store, out, format=kind) == 5
@@ -284,8 +323,8 @@ def test_an_export_ingests_back(tmp_path, kind, suffix):
   assert rollouts.contents(tmp_path / "b") == rollouts.contents(tmp_path / "a")
   back = payloads.Store(tmp_path / "b")
   assert back.tokenizer == tokenizer
-  assert list(back)[1].source == ("old.jsonl", 9)
-  assert list(back)[3].lineage == variety[3]["lineage"]
-  assert list(back)[3].retokenized
+  assert back["1"].source == ("old.jsonl", 9)
+  assert back["3"].lineage == variety[3]["lineage"]
+  assert back["3"].retokenized
   with pytest.raises(lineage.InputError, match="exists"):
     payloads.export(store, out)
