@@ -10,25 +10,33 @@ from assembler.npz import dump
 from assembler.tokens import attention_mask
 from assembler.tokens import token_logprobs
 from assembler.tokens import unpack
+from assembler.tunix import to_tunix
 
 if TYPE_CHECKING:
   from assembler.checkpointer import Checkpointer
+  from assembler.lists import PaddedBatchAssembler
+  from assembler.lists import SequencePackedBatchAssembler
   from assembler.orbax_item import LineageItem
   from assembler.pipeline import Pipeline
   from assembler.pipeline import PipelineIterator
   from assembler.rebuild import replay
+  from assembler.tunix_adapter import TunixBatchAssembler
 
 __all__ = [
   "Checkpointer",
   "Config",
   "LineageItem",
+  "PaddedBatchAssembler",
   "Pipeline",
   "PipelineIterator",
+  "SequencePackedBatchAssembler",
+  "TunixBatchAssembler",
   "attention_mask",
   "config_from_flags",
   "define_flags",
   "dump",
   "replay",
+  "to_tunix",
   "token_logprobs",
   "unpack",
 ]
@@ -37,8 +45,11 @@ __all__ = [
 _MODULE_OF = {
   "Checkpointer": "checkpointer",
   "LineageItem": "orbax_item",
+  "PaddedBatchAssembler": "lists",
   "Pipeline": "pipeline",
   "PipelineIterator": "pipeline",
+  "SequencePackedBatchAssembler": "lists",
+  "TunixBatchAssembler": "tunix_adapter",
   "replay": "rebuild",
 }
 

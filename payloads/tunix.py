@@ -1,0 +1,140 @@
+"""Reads Tunix's unbatched `RLTrainerPayload` by its attributes alone."""
+
+import re
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from lineage import errors
+from payloads import fields
+from payloads import trainer_payload
+from payloads import trajectory
+
+# Tunix's per-token fields that have no namesake here, and so become extras.
+EXTRAS = ("returns", "old_values", "sampler_is_weights")
+# Its uint8 routing holds ids plus one, maybe bit-packed, so it is kept apart
+# from an extra of plain ids.
+ROUTING, ENCODED_ROUTING = "routed_experts", "encoded_routed_experts"
+
+_LABELS = ("group_id", "reward", "policy_version", "worker", "lineage")
+
+
+def is_payload(item: Any) -> bool:
+  """Whether it has a prompt and a completion, as Tunix's payloads do."""
+  return hasattr(item, "prompt_ids") and hasattr(item, "completion_ids")
+
+
+def as_payload(item: Any) -> trainer_payload.RLTrainerPayload:
+  """The same sequence, with arrays that span prompt and completion."""
+  if getattr(item, "routed_experts_ref", None) is not None:
+    raise errors.InputError(
+      "routed_experts_ref points to routing that is still on its worker; "
+      "fetch it into routed_experts first"
+    )
+  padded = _flat("prompt_ids", item.prompt_ids)
+  prompt, completion = (
+    _prompt(item),
+    _flat("completion_ids", item.completion_ids),
+  )
+  total = len(prompt) + len(completion)
+
+  def whole(name: str, default: float | None = None) -> fields.Array | None:
+    given = getattr(item, name, None)
+    if given is None and (given := default) is None:
+      return None
+    values = _flat(name, given if np.ndim(given) else [given])
+    if len(values) == len(padded) + len(completion):
+      values = values[len(padded) :]
+    elif len(values) not in (1, len(completion)):
+      raise errors.InputError(
+        f"{name} has {len(values)} entries but completion_ids has "
+        f"{len(completion)}; give one for each token, or one for all"
+      )
+    spread = np.zeros(total, np.float32)
+    spread[len(prompt) :] = values
+    return spread
+
+  extras = {name: a for name in EXTRAS if (a := whole(name)) is not None}
+  if getattr(item, ROUTING, None) is not None:
+    extras |= _routing(item.routed_experts, len(padded) - len(prompt), total)
+  return trainer_payload.RLTrainerPayload(
+    token_ids=np.concatenate([prompt, completion]),
+    loss_mask=whole("completion_mask", 1),
+    advantages=whole("advantages"),
+    old_per_token_logps=whole("old_per_token_logps"),
+    ref_per_token_logps=whole("ref_per_token_logps"),
+    extras=extras,
+    metadata={**getattr(item, "metadata", {}), "prompt_length": len(prompt)},
+  )
+
+
+def as_trajectory(item: Any) -> trajectory.Trajectory:
+  """The same sequence, labelled from its `metadata`. See docs/tunix.md."""
+  payload = as_payload(item)
+  metadata = payload.metadata
+  name = given_id(metadata)
+  prompt_id = metadata.get("prompt_id")
+  if prompt_id is None:
+    standard = re.fullmatch(r"traj_(.+)_g\d+", name or "")
+    prompt = _prompt(item).astype("<i4").tobytes()
+    prompt_id = standard[1] if standard else xxhash.xxh3_64_hexdigest(prompt)
+  return trajectory.Trajectory(
+    id=name,
+    prompt_id=prompt_id,
+    token_ids=payload.token_ids,
+    loss_mask=payload.loss_mask,
+    advantages=payload.advantages,
+    logprobs=payload.old_per_token_logps,
+    ref_logprobs=payload.ref_per_token_logps,
+    extras=payload.extras,
+    **{label: metadata[label] for label in _LABELS if label in metadata},
+  )
+
+
+def given_id(metadata: dict[str, Any]) -> str | None:
+  """An unbatched payload's `traj_id`, or else the id of its lineage."""
+  name = metadata.get("traj_id")
+  if name is None:
+    name = getattr(metadata.get("lineage"), "tracking_id", "")
+  return str(name) or None
+
+
+def _prompt(item: Any) -> fields.Array:
+  """The prompt, without any padding on its left."""
+  prompt = _flat("prompt_ids", item.prompt_ids)
+  if getattr(item, "prompt_mask", None) is None:
+    return prompt
+  mask = _flat("prompt_mask", item.prompt_mask)
+  padding = len(prompt) - np.count_nonzero(mask)
+  if len(mask) != len(prompt) or (padding and mask[:padding].any()):
+    raise errors.InputError(
+      f"prompt_mask must have an entry for each of the {len(prompt)} prompt "
+      "tokens, with zeros only for padding on the left"
+    )
+  return prompt[padding:]
+
+
+def _routing(given: Any, padding: int, total: int) -> dict[str, fields.Array]:
+  """A sampler never routes its last token, so that may be missing."""
+  routing = fields.as_numbers(ROUTING, given)[padding:]
+  if routing.dtype == np.uint8:
+    name, unset = ENCODED_ROUTING, 0
+  else:
+    name, unset, routing = ROUTING, -1, routing.astype(np.int16)
+  if len(routing) == total - 1:
+    last = np.full((1, *routing.shape[1:]), unset, routing.dtype)
+    routing = np.concatenate([routing, last])
+  return {name: routing}
+
+
+def _flat(name: str, values: Any) -> fields.Array:
+  if values is None:
+    return np.empty(0, np.int32)
+  array = fields.as_numbers(name, values)
+  if array.ndim != 1:
+    raise errors.InputError(
+      f"{name} has shape {array.shape}; give unbatched payloads, whose arrays "
+      "are flat"
+    )
+  return array
