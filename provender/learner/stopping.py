@@ -1,0 +1,32 @@
+"""Turns Ctrl-C and SIGTERM into a request that a loop can honour."""
+
+from collections.abc import Iterator
+import contextlib
+import signal
+import threading
+from typing import Any
+
+
+class Stop(threading.Event):
+  """An event that remembers which signal set it, as a shell's exit code."""
+
+  exit_code = 0
+
+
+@contextlib.contextmanager
+def on_signals() -> Iterator[Stop]:
+  """Yields an event that either signal sets. A second Ctrl-C interrupts."""
+  stop = Stop()
+
+  def request(number: int, _: Any) -> None:
+    if stop.exit_code and number == signal.SIGINT:
+      raise KeyboardInterrupt
+    stop.exit_code = 128 + number
+    # The interrupted code may be inside `stop.wait`, and hold its lock.
+    threading.Thread(target=stop.set).start()
+
+  with contextlib.ExitStack() as stack:
+    if threading.current_thread() is threading.main_thread():
+      for number in (signal.SIGINT, signal.SIGTERM):
+        stack.callback(signal.signal, number, signal.signal(number, request))
+    yield stop
