@@ -126,9 +126,9 @@ def _parquet(records: _Records, path: str, layout: _Layout) -> None:
 
 
 def _schema(layout: _Layout) -> pa.Schema:
-  labels = ("id", "prompt_id", "group_id", "reward", "advantage", "worker")
-  labels += ("policy", "policy_version", "weights_id", "retokenized")
-  labels += ("sequence_lengths", "metadata", "lineage")
+  labels = ["id", "prompt_id", "group_id", "reward", "advantage", "worker"]
+  labels += ["policy", "policy_version", "weights_id", "retokenized"]
+  labels += ["sequence_lengths", "metadata", "lineage"]
   columns = {name: shard.ROW.field(name).type for name in labels}
   columns["source"] = pa.struct({"file": pa.string(), "line": pa.int64()})
   columns["tokenizer"] = pa.struct(

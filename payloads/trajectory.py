@@ -209,11 +209,11 @@ def _check_labels(values: dict[str, Any]) -> None:
     if values[name] is not None or name in _REQUIRED:
       values[name] = as_name(name, values[name])
   if values["reward"] is not None:
-    values["reward"] = _finite("reward", values["reward"])
+    values["reward"] = as_finite("reward", values["reward"])
   elif values["advantages"] is None:
     raise errors.InputError("there is no reward; give reward or advantages")
   if values["policy_version"] is not None:
-    version = _finite("policy_version", values["policy_version"])
+    version = as_finite("policy_version", values["policy_version"])
     if not version.is_integer() or not 0 <= version < 2**53:
       raise errors.InputError(
         f"policy_version is {version:g}; it must be a whole number from 0"
@@ -248,10 +248,10 @@ def _check_arrays(values: dict[str, Any]) -> None:
     if values[name] is not None:
       values[name] = fields.as_floats(name, values[name], mask)
   advantages = values["advantages"]
-  if isinstance(advantages, list | tuple) or getattr(advantages, "ndim", 0):
+  if isinstance(advantages, list | tuple) or getattr(advantages, "shape", None):
     values["advantages"] = fields.as_floats("advantages", advantages, mask)
   elif advantages is not None:
-    values["advantages"] = _finite("advantages", advantages)
+    values["advantages"] = as_finite("advantages", advantages)
   extras = {
     as_name("an extra's name", k): v for k, v in values["extras"].items()
   }
@@ -298,7 +298,8 @@ def as_name(field: str, value: Any) -> str:
   raise _wrong_type(field, value, "a non-empty string or an integer")
 
 
-def _finite(field: str, value: Any) -> float:
+def as_finite(field: str, value: Any) -> float:
+  """Checks a number that float32 can hold."""
   try:
     number = math.nan if isinstance(value, str | bytes) else float(value)
   except (TypeError, ValueError, OverflowError):

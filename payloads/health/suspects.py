@@ -65,8 +65,8 @@ class Suspects:
     present = sizes > 0
     if not present.any():
       return []
-    means = np.bincount(self._cells, np.where(known, values, 0))
-    means /= np.maximum(sizes, 1)
+    totals = np.bincount(self._cells, np.where(known, values, 0))
+    means = totals / np.maximum(sizes, 1)
     most = (len(np.unique(self._workers[present])) - (not or_half)) // 2
     blamed: set[int] = set()
     for bound in np.unique(np.quantile(means[present], _TAILS, method="lower")):
@@ -87,12 +87,8 @@ class Suspects:
     k, n = np.cumsum(hits[order])[:-1], np.cumsum(sizes[order])[:-1]
     rest_k, rest_n = hits.sum() - k, sizes.sum() - n
     picked = np.arange(1, len(order))
-    evidence = (
-      _log_likelihood(k, n)
-      + _log_likelihood(rest_k, rest_n)
-      - _log_likelihood(k + rest_k, n + rest_n)
-      - np.cumsum(np.log((len(order) - picked + 1) / picked))
-    )
+    choices = np.cumsum(np.log((len(order) - picked + 1) / picked))
+    evidence = _log_ratio(k, n, rest_k, rest_n) - choices
     at = int(evidence.argmax())
     large = k * (rest_n - rest_k) >= _LEAST_ODDS_RATIO * rest_k * (n - k)
     if evidence[at] < needed or not large[at]:
@@ -100,11 +96,7 @@ class Suspects:
     # The cut as a whole is no chance, but its mildest members may be.
     rate, rest_k, rest_n = rest_k[at] / rest_n[at], rest_k[at], rest_n[at]
     k, n = hits[order[: at + 1]], sizes[order[: at + 1]]
-    own = (
-      _log_likelihood(k, n)
-      + _log_likelihood(rest_k, rest_n)
-      - _log_likelihood(k + rest_k, n + rest_n)
-    )
+    own = _log_ratio(k, n, rest_k, rest_n)
     clear = (own > needed / 2 + math.log(len(order))) | (rate == 0)
     return [int(worker) for worker in order[: at + 1][clear]]
 
@@ -118,6 +110,15 @@ class Suspects:
     expected = rates[self._versions[own]]
     spread = math.sqrt((expected * (1 - expected)).sum())
     return bool(hit[own].sum() - expected.sum() > 3 * spread)
+
+
+def _log_ratio(
+  k: fields.Array, n: fields.Array, rest_k: fields.Array, rest_n: fields.Array
+) -> fields.Array:
+  """How much better two rates explain two counts of hits than one rate does."""
+  apart = _log_likelihood(k, n) + _log_likelihood(rest_k, rest_n)
+  ratio: fields.Array = apart - _log_likelihood(k + rest_k, n + rest_n)
+  return ratio
 
 
 def _log_likelihood(hits: fields.Array, size: fields.Array) -> fields.Array:

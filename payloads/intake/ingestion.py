@@ -92,7 +92,7 @@ def ingest(
     if progress:
       progress(done + source.position, total or source.size or None)
 
-  with store.writer() as writer:
+  with store.writer(shard_bytes=16 << 20) as writer:
     seen = set(store.index(["source"])["source"].unique().to_pylist())
     encoder = tokenizing.Encoder(store, writer, tokenizer, chat_template)
     namer = naming.Namer(store, writer, source_name, {s.url for s in found})

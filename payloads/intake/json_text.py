@@ -78,15 +78,16 @@ def _lines(file: io.BufferedReader) -> Iterator[tuple[int, Any]]:
 
 def _parse_quickly(text: bytes, parser: simdjson.Parser) -> dict[str, Any]:
   document: Any = parser.parse(text)
-  if type(document) is not _OBJECT:
+  if not isinstance(document, _OBJECT):
     raise ValueError("not an object")
   record = {}
   for key in document:
-    value = record[key] = document[key]
+    value: Any = document[key]
     if (kind := type(value)) is _ARRAY:
-      record[key] = _array(value, key)
+      value = _array(value, key)
     elif kind is _OBJECT:
-      record[key] = value.as_dict()
+      value = value.as_dict()
+    record[key] = value
   if len(record) != len(document):
     raise ValueError("a repeated key")
   return record

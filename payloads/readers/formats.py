@@ -41,7 +41,7 @@ def detect(record: Any, file: str) -> str | None:
     return "verifiers_traces"
   if "responses_create_params" in keys:
     return "nemo_gym"
-  if keys >= {"input", "output"} and keys & {"score", "step", "gts"}:
+  if record.keys() >= {"input", "output"} and keys & {"score", "step", "gts"}:
     return "verl"
   if "prompt" in keys and not keys & {"prompt_id", "group_id", "worker"}:
     if keys >= {"step", "advantage"}:

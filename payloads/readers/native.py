@@ -21,6 +21,8 @@ _PLAIN = _FIELDS - {"source", "metadata", "lineage", "extras"}
 _SPLIT = ("prompt_ids", "completion_ids", "completion_mask")
 _TEXT = ("prompt", "completion", *CHAT_KEYS, "tools")
 _PER_TOKEN = ("loss_mask", "logprobs", "ref_logprobs", "extras")
+_LISTS = {"token_ids", "loss_mask", "logprobs", "ref_logprobs", "advantages"}
+_LISTS |= {"sequence_lengths", *_SPLIT}
 _ALIASES = {
   "advantage": "advantages",
   "completion_logprobs": "logprobs",
@@ -84,7 +86,7 @@ def stray_keys(record: episode.Record, group_by: str | None) -> list[str]:
   """The keys that are no field. One that looks like a field is refused."""
   strays = [k for k in record if k not in KEYS and record[k] is not None]
   for key in strays:
-    field = _resembles(str(key))
+    field = _resembles(str(key), isinstance(record[key], list | np.ndarray))
     if field and record.get(field) is None and key != group_by:
       raise errors.InputError(
         f"the key {key!r} is unknown, and there is no {field!r}; rename it, or "
@@ -100,10 +102,10 @@ def stray_keys(record: episode.Record, group_by: str | None) -> list[str]:
 
 
 @functools.lru_cache(1024)
-def _resembles(key: str) -> str | None:
-  names = _FIELDS - {"source", "sequence_lengths"} | {*_SPLIT, "completion"}
-  if "token_ids" not in key and key.endswith(("_len", "_text", "_tokens")):
-    return None
+def _resembles(key: str, is_list: bool) -> str | None:
+  names = (
+    _LISTS if is_list else (_FIELDS - _LISTS - {"source"}) | {"advantages"}
+  )
   matches = difflib.get_close_matches(key.lower(), sorted(names), 1, 0.76)
   return matches[0] if matches else None
 
@@ -147,12 +149,14 @@ def _chat(given: dict[str, Any], text: dict[str, Any]) -> messages.Chat:
       "may not give the tokens that it describes; add the ids or remove it"
     )
   key = next((key for key in CHAT_KEYS if key in text), None)
-  if key and "completion" in text:
-    return messages.chat(text[key], text["completion"], text.get("tools"))
   if key and not isinstance(text[key], list):
     raise errors.InputError(f"{key} must be a list of messages")
   if key:
-    return messages.chat(text.get("prompt"), text[key], text.get("tools"))
+    whole = messages.chat(None, text[key], text.get("tools"))
+    last = [message["role"] for message in whole.messages[-1:]]
+    if "completion" not in text or last == ["assistant"]:
+      return whole
+    text["prompt"] = text[key]
   if "prompt" not in text:
     raise errors.InputError(
       "the record has no token_ids, prompt_ids, prompt or messages"

@@ -6,6 +6,7 @@ from lineage import errors
 from payloads.readers import episode
 from payloads.readers import messages
 
+_PARTS = ("content", "reasoning_content", "tool_calls")
 _TURN = ("prompt_token_ids", "generation_token_ids", "generation_log_probs")
 
 
@@ -79,8 +80,7 @@ def _messages(items: list[Any]) -> list[messages.Message]:
       said.append({"role": item["role"], "content": item["content"]})
       continue
     if not said or said[-1]["role"] != "assistant":
-      empty = {"content": [], "reasoning_content": [], "tool_calls": []}
-      said.append({"role": "assistant", **empty})
+      said.append({"role": "assistant", **{part: [] for part in _PARTS}})
     if kind == "message":
       said[-1]["content"].append(item["content"])
     elif kind == "reasoning":

@@ -1,5 +1,6 @@
 """The text that trainers log of each step: verl's dumps and TRL's tables."""
 
+from payloads import trajectory
 from payloads.readers import episode
 from payloads.readers import messages
 
@@ -37,4 +38,5 @@ def read_trl(record: episode.Record, _: str) -> list[episode.Episode]:
 
 
 def _within_step(record: episode.Record, prompt: object) -> str:
-  return f"step-{record.get('step')}/{episode.digest(prompt)}"
+  step = trajectory.as_name("step", record.get("step") or 0)
+  return f"step-{step}/{episode.digest(prompt)}"

@@ -7,37 +7,47 @@ import numpy as np
 
 from lineage import errors
 from payloads import fields
+from payloads import trajectory
 from payloads.readers import episode
 from payloads.readers import messages
 
+_USED = (
+  "id",
+  "example_id",
+  "prompt",
+  "completion",
+  "reward",
+  "trajectory",
+  "tool_defs",
+  "oai_tools",
+)
 _STREAMS = {"logprobs": "logprobs", "reference_logprobs": "ref_logprobs"}
-_TURN = ("prompt_ids", "completion_ids", "completion_logprobs")
+_TURN = (
+  "prompt_ids",
+  "completion_ids",
+  "completion_logprobs",
+  "completion_mask",
+)
 
 
 def read_result(record: episode.Record, _: str) -> list[episode.Episode]:
   """A line of `results.jsonl`, whose id names the example, not the rollout."""
   example = record.get("example_id")
-  info = record.get("info") if isinstance(record.get("info"), dict) else {}
-  metadata = episode.others(
-    record, "prompt", "completion", "reward", "trajectory", "tool_defs", "info"
-  )
-  if rest := episode.others(info or {}, "oai_tools"):
-    metadata["info"] = rest
+  info = record["info"] if isinstance(record.get("info"), dict) else {}
+  tools = record.get("tool_defs") or record.get("oai_tools")
+  tools = tools or info.get("oai_tools")
+  metadata = episode.others(record, *_USED)
+  if info:
+    metadata["info"] = episode.others(info, "oai_tools")
   given = {
     "prompt_id": record["id"] if example is None else example,
     "reward": record.get("reward"),
-    "metadata": episode.others(metadata, "id", "example_id"),
+    "metadata": metadata,
   }
-  tools = (
-    record.get("tool_defs")
-    or record.get("oai_tools")
-    or (info or {}).get("oai_tools")
-  )
   tokens = [step.get("tokens") or {} for step in record.get("trajectory") or ()]
   if any(tokens):
     given |= episode.join_turns(
-      episode.Turn(*map(step.get, _TURN), step.get("completion_mask"))
-      for step in tokens
+      episode.Turn(*map(step.get, _TURN)) for step in tokens
     )
     return [episode.Episode(given, prompt=record.get("prompt"))]
   chat = messages.chat(record["prompt"], record["completion"], tools)
@@ -52,11 +62,8 @@ def read_traces(record: episode.Record, _: str) -> Iterator[episode.Episode]:
   for trace in record.get("traces") or ():
     if not (trace.get("agent") or {}).get("trainable", True):
       continue
-    rewards = [r for r in (trace.get("rewards") or {}).values() if r]
     weighted = [
-      reward["score"]
-      * (1 if reward.get("weight") is None else reward["weight"])
-      for reward in rewards
+      _weighted(r) for r in (trace.get("rewards") or {}).values() if r
     ]
     kept = {
       "episode": record.get("id"),
@@ -81,6 +88,12 @@ def read_traces(record: episode.Record, _: str) -> Iterator[episode.Episode]:
       raw.chats = [_chat(nodes, *branch) for branch in branches]
       given |= {} if branches else episode.join_sequences([])
     yield raw
+
+
+def _weighted(reward: episode.Record) -> float:
+  weight = 1 if reward.get("weight") is None else reward["weight"]
+  score = trajectory.as_finite("a reward's score", reward["score"])
+  return score * trajectory.as_finite("a reward's weight", weight)
 
 
 def _branches(nodes: list[Any]) -> Iterator[tuple[list[int], set[int]]]:

@@ -165,9 +165,8 @@ def describe(item: trajectory.Trajectory) -> Row:
   }
   try:
     labels["metadata"] = as_json("metadata", item.metadata)
-    labels["lineage"] = as_json(
-      "lineage", item.lineage and item.lineage.to_dict()
-    )
+    history = item.lineage.to_dict() if item.lineage else None
+    labels["lineage"] = as_json("lineage", history)
   except errors.InputError as error:
     raise errors.InputError(f"{item.origin}: {error}") from None
   trained_on = [*map(labels.get, TRAINED_ON), item.sequence_lengths]

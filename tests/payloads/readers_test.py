@@ -70,6 +70,20 @@ def test_ids_win_over_text(tmp_path, text):
   assert _trained_text(tmp_path, second) == "Hello" + _END
 
 
+def test_text_that_a_chat_repeats_is_read_once(tmp_path, text):
+  chat = [_say("user", "Hi"), _say("assistant", "Hello")]
+  items = rollouts.read(
+    tmp_path,
+    {"messages": chat, "completion_length": 2},
+    {"messages": chat, "prompt": "Hi", "completion": "Hello"},
+    {"messages": chat[:1], "completion": "Hello"},
+    {"prompt": "Hi", "completion": "Hello"},
+    default_reward=0,
+    **text,
+  )
+  assert len({item.token_ids.tobytes() for item in items}) == 1
+
+
 def test_a_harbor_job(tmp_path):
   for trial, reward in (("a", 1), ("b", 0)):
     folder = tmp_path / "job" / trial
@@ -241,7 +255,7 @@ def test_verifiers_tokens(tmp_path):
 
 def test_verl_groups(tmp_path, text):
   row = {"input": "a", "output": "b", "score": 1, "step": 1}
-  rows = [row, row, row | {"step": 2}]
+  rows = [row, row | {"step": 1.0}, row | {"step": 2}]
   rows += [row | {"uid": uid} for uid in ("x_y_0_0", "x_y_1_0", "x_z_0_0")]
   groups = [item.group_id for item in rollouts.read(tmp_path, *rows, **text)]
   assert [groups.index(group) for group in groups] == [0, 0, 2, 3, 3, 5]
