@@ -219,10 +219,15 @@ class Attempt:
         settings.run,
         cursor.step,
       )
+    store, run = settings.store.folder.url, settings.run.locate("")
     setup = {
       "time": self._checked_at,
       "config": settings.config.to_dict(),
-      "store": settings.store.folder.url,
+      "store": store,
+      # A store inside the run folder moves with it.
+      "store_in_run": store.removeprefix(run)
+      if store.startswith(run)
+      else None,
       "stored": cursor.stored,
       "store_fingerprint": cursor.store_fingerprint,
       "stream_digest": cursor.stream_digest,

@@ -32,6 +32,5 @@ def dump(
     tracking_id=lineage.tracking_id,
     parent_tracking_ids=np.array(lineage.parent_tracking_ids, str),
   )
-  folder, name = files.Folder(directory), f"{lineage.tracking_id}.npz"
-  folder.remove(name)  # An abandoned attempt may have left one.
-  folder.create(name, packed.getbuffer())
+  name = f"{lineage.tracking_id}.npz"
+  files.Folder(directory).replace(name, packed.getbuffer())

@@ -47,9 +47,9 @@ def replay(
       f"the ledger has no {whose} step {step}; its last live step is "
       f"{history.last_step}"
     )
-  config = config_lib.Config(**history.setups[record.attempt]["config"])
+  config = config_lib.Config(**history.config(record))
   if not isinstance(store, store_lib.Store):
-    store = store_lib.Store(store or history.setup["store"])
+    store = store_lib.Store(store or history.store_folder)
   table = history.members(["id", *steps.Members._fields], [record])
   members = steps.Members(*(table[n].to_numpy() for n in steps.Members._fields))
   index = _index_of(store, table["id"].combine_chunks())

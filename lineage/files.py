@@ -93,13 +93,21 @@ class Folder:
     """What one listing tells of each file here, by name."""
     try:
       with self._client_errors():
+        if self.is_local:  # fsspec's listing would not follow links.
+          with os.scandir(self._path) as listing:
+            found = {
+              e.name: e.stat()
+              for e in listing
+              if e.is_file() and e.name[0] != "."
+            }
+          return {n: Stat(s.st_size, s.st_mtime) for n, s in found.items()}
         entries = self._fs.ls(self._path, detail=True)
     except FileNotFoundError:
+      if self.is_local and os.path.isdir(self._path):
+        return self.stats()  # A file went away during the listing.
       return {}
     return {
-      posixpath.basename(entry["name"]): Stat(
-        entry["size"], entry["mtime"] if self.is_local else None
-      )
+      posixpath.basename(entry["name"]): Stat(entry["size"], None)
       for entry in entries
       if entry["type"] == "file"
     }
@@ -140,6 +148,11 @@ class Folder:
       # When a reply is lost, the client's retry collides with its own upload.
       if self.read(name) != data:
         raise
+
+  def replace(self, name: str, data: Bytes) -> None:
+    """As `create`, for output that a user may ask for twice."""
+    self.remove(name)
+    self.create(name, data)
 
   def remove(self, name: str) -> None:
     """Deletes a file, if it is there."""

@@ -63,16 +63,18 @@ class Attempts:
         return rewind
     return None
 
-  def weights_id(self, version: int) -> str:
-    """The unique id of the live `policy_v{version}`."""
-    return f"{self.run_id}/policy_v{version}@{self.trainer_of(version)}"
+  def weights_id(self, version: int, attempt: int | None = None) -> str:
+    """The unique id of an attempt's `policy_v{version}`, or of the live one."""
+    trainer = self.trainer_of(version, attempt)
+    return f"{self.run_id}/policy_v{version}@{trainer}"
 
   def parse_weights_id(self, weights_id: str | None) -> tuple[int, int] | None:
     """The version and attempt in an id, if this run published it."""
     match = _WEIGHTS_ID.fullmatch(weights_id or "")
     if match is None or match[1] != self.run_id:
       return None
-    return int(match[2]), int(match[3])
+    version, attempt = int(match[2]), int(match[3])
+    return (version, attempt) if attempt <= len(self.all) else None
 
   @classmethod
   def load(cls, run_id: str, rows: Sequence[Sequence[int]]) -> Self:

@@ -103,6 +103,20 @@ def read_item(folder: files.Folder, step: int) -> Item:
   return Item.from_bytes(folder.read(name), folder.locate(name))
 
 
+def find(folder: files.Folder) -> dict[int, int]:
+  """For each committed checkpoint's step, the attempt that trained it."""
+  found = committed_steps(folder)
+  names = [f"{step}/{ITEM_NAME}/{ITEM_FILE}" for step in found]
+  return {
+    step: _ITEM.open(data, folder.locate(name))["cursor"]["attempt"]
+    for step, name, data in zip(
+      found, names, folder.read_all(names), strict=True
+    )
+    # Retention may be deleting it, or was killed while it did.
+    if data is not None
+  }
+
+
 def set_aside(folder: files.Folder, after_step: int, rewind: int) -> None:
   """Moves later checkpoints to `set_aside/attempt_{rewind}/`."""
   for step in reversed(_step_folders(folder)):

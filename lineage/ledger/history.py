@@ -36,6 +36,7 @@ class Record:
 
   Attributes:
     number: Its place among all the records, and the tables' `record` column.
+    time: When its segment was written.
     members: Where its rows lie in its segment's table of members.
     placements: Likewise, in the table of placements.
   """
@@ -43,6 +44,7 @@ class Record:
   number: int
   attempt: int
   segment: int
+  time: float
   step: int
   first_batch: int
   microbatches: int
@@ -65,6 +67,7 @@ class History:
     until: The head and step of a checkpoint, to see the run as it stood then.
 
   Attributes:
+    until: As given.
     records: Every recorded step, in the order of recording.
     live: The records that are not abandoned, by step.
     attempts: The run's attempts.
@@ -87,7 +90,7 @@ class History:
     self.head = segments.EMPTY
     self._chain = segments.Segments(run)
     self._segments: list[segments.Segment] = []
-    self._until = until
+    self.until = until
     self.refresh()
     if not self._segments:
       raise errors.InputError(
@@ -98,18 +101,27 @@ class History:
 
   def refresh(self) -> bool:
     """Reads the segments written since, and returns whether there were any."""
-    stop = self._until[0].segment + 1 if self._until else self._chain.count()
+    stop = self.until[0].segment + 1 if self.until else self._chain.count()
     fresh = list(self._chain.read(self.head, stop))
     for segment in fresh:
       self._add(segment)
     if fresh:
-      self.live = {r.step: r for r in self.records if self._is_live(r)}
+      trainer_of = self.attempts.trainer_of
+      self.live = {
+        r.step: r for r in self.records if trainer_of(r.step) == r.attempt
+      }
     return bool(fresh)
 
   @property
   def setup(self) -> dict[str, Any]:
     """The newest attempt's config, store and hardware."""
     return self.setups[len(self.setups)]
+
+  @property
+  def store_folder(self) -> files.Folder:
+    """Where the store was at the newest attempt."""
+    inside = self.setup["store_in_run"]
+    return self.run / inside if inside else files.Folder(self.setup["store"])
 
   @property
   def checkpoint_folder(self) -> files.Folder:
@@ -127,6 +139,11 @@ class History:
       return self.live.get(step)
     key = step, attempt
     return next((r for r in self.records if (r.step, r.attempt) == key), None)
+
+  def config(self, record: Record) -> dict[str, Any]:
+    """The settings that a step was made with."""
+    config: dict[str, Any] = self.setups[record.attempt]["config"]
+    return config
 
   def digests_before(self, record: Record) -> tuple[str, str]:
     """The stream and membership digests that a step's own are chained to."""
@@ -155,9 +172,11 @@ class History:
     table, numbers = self._table("members", _MEMBERS, columns, records)
     return table.append_column("member", pa.array(numbers))
 
-  def placements(self, records: Iterable[Record] | None = None) -> pa.Table:
+  def placements(
+    self, records: Iterable[Record], columns: Sequence[str] = _PLACEMENTS.names
+  ) -> pa.Table:
     """The `steps.PLACEMENT` columns of those steps, with `record`."""
-    return self._table("placements", _PLACEMENTS, _PLACEMENTS.names, records)[0]
+    return self._table("placements", _PLACEMENTS, columns, records)[0]
 
   def losses(self, record: Record | None = None) -> pa.Table:
     """What the learner recorded for one step, or for all, with `attempt`."""
@@ -177,11 +196,6 @@ class History:
       return losses
     return losses.filter(pc.equal(losses["step"], record.step))
 
-  def _is_live(self, record: Record) -> bool:
-    if self._until and record.step > self._until[1]:
-      return False
-    return self.attempts.trainer_of(record.step) == record.attempt
-
   def _add(self, segment: segments.Segment) -> None:
     attempt = segment["attempt"]
     if start := segment["start"]:
@@ -191,6 +205,8 @@ class History:
         self.quarantines.append(attempts.Quarantine(**start["quarantine"]))
     members = placements = slice(0, 0)
     for step in segment["steps"]:
+      if self.until and step["step"] > self.until[1]:
+        break
       members = slice(members.stop, members.stop + step["members"])
       placements = slice(placements.stop, placements.stop + step["placements"])
       self.records.append(
@@ -198,6 +214,7 @@ class History:
           number=len(self.records),
           attempt=attempt,
           segment=segment["number"],
+          time=segment["time"],
           **{**step, "members": members, "placements": placements},
         )
       )

@@ -78,13 +78,12 @@ class Writer:
       )
     return self._begin(from_step, parent, setup, None)
 
-  def rewind(self, quarantine: attempts.Quarantine) -> None:
-    """Records a quarantine and sets aside the checkpoints past its step.
+  def rewind(self, quarantine: attempts.Quarantine, parent: int) -> None:
+    """Goes back to a step of `parent`, and sets later checkpoints aside.
 
     The record is the commit point: after a kill, the next writer finishes.
     """
-    step = quarantine.from_step
-    self._begin(step, self.attempts.trainer_of(step), self.setup, quarantine)
+    self._begin(quarantine.from_step, parent, self.setup, quarantine)
     self.quarantines.append(quarantine)
     self._finish_rewind()
 

@@ -1,0 +1,1 @@
+"""Questions to a run's ledger: trace, blame, diff and export."""

@@ -1,0 +1,6 @@
+"""Questions and repairs on a run's files. It imports neither JAX nor Grain."""
+
+from provender.audit.run import Run
+from provender.audit.verification import verify
+
+__all__ = ["Run", "verify"]

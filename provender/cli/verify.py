@@ -1,0 +1,42 @@
+"""`provender verify`."""
+
+from absl import flags
+
+from provender.cli import audit_flags
+from provender.cli import report
+
+OPERANDS = "RUN"
+
+
+def define_flags(parser: flags.FlagValues) -> None:
+  """Defines the command's flags."""
+  audit_flags.define_run(parser)
+  flags.DEFINE_string(
+    "checkpoint",
+    None,
+    "A checkpoint's folder, to hold a bundle against.",
+    parser,
+  )
+
+
+def run(options: flags.FlagValues, run_dir: str) -> report.Report:
+  """Audits the run. Any problem gives exit 1."""
+  from provender import audit
+
+  result = audit.verify(
+    run_dir,
+    store=options.store,
+    policy=options.policy,
+    checkpoint=options.checkpoint,
+  )
+  view = []
+  for policy, part in result.get("policies", {None: result}).items():
+    counts = {
+      k: v for k, v in part.items() if k not in ("ok", "problems", "drops")
+    }
+    drops = {f"  {why}": count for why, count in part.get("drops", {}).items()}
+    view.append(
+      report.facts(({"policy": policy} if policy else {}) | counts | drops)
+    )
+  view += [f"PROBLEM: {problem}" for problem in result["problems"]] or ["OK"]
+  return report.Report(result, view, exit_code=0 if result["ok"] else 1)

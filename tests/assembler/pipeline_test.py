@@ -1,0 +1,220 @@
+"""The Grain contract, devices and the run folder."""
+
+import dataclasses
+import json
+import subprocess
+import sys
+import threading
+
+from absl import flags
+import grain
+import jax
+import numpy as np
+import pytest
+
+import assembler
+import lineage
+from lineage import telemetry
+from provender import audit
+from tests import commands
+from tests import rollouts
+from tests import training
+
+CONFIG = assembler.Config(seq_len=24, rows=8, groups_per_step=5, epochs=2)
+
+
+@pytest.fixture
+def store(tmp_path):
+  made = rollouts.random_rollouts(3)
+  made = [
+    dataclasses.replace(
+      t, extras={"v": t.logprobs, "e": np.int8(t.token_ids[:, None] + [1, 2])}
+    )
+    for t in made
+  ]
+  return rollouts.fill_store(tmp_path / "store", made)
+
+
+@pytest.mark.parametrize(
+  ("shape", "spec", "reverse"),
+  [
+    ([1], ["data"], False),
+    ([8], ["data"], True),
+    ([4, 2], ["data"], False),
+    ([2, 4], ["data", "model"], False),
+    ([4, 2], [("data", "model")], False),
+    ([8], [None, "data"], False),
+    ([2], [], False),
+  ],
+)
+def test_any_mesh_gets_the_same_bytes_and_one_compile(
+  store, shape, spec, reverse
+):
+  sharding = training.sharding(
+    shape, spec, jax.devices()[::-1] if reverse else None
+  )
+  config = dataclasses.replace(CONFIG, share_prefixes=True)
+  placed = list(assembler.Pipeline(store, config, sharding=sharding))
+  host = list(assembler.Pipeline(store, config))
+  assert list(map(rollouts.frozen, placed)) == list(map(rollouts.frozen, host))
+  traces = []
+  step = jax.jit(
+    lambda batch: traces.append(batch.step) or batch.advantages.sum()
+  )
+  for batch in placed:
+    step(batch)
+    assert {array.sharding for array in jax.tree.leaves(batch)} == {sharding}
+  assert traces == [0]
+
+
+def test_three_sequences_on_eight_devices(tmp_path):
+  store = rollouts.fill_store(
+    tmp_path, [rollouts.rollout(n, "g") for n in "abc"]
+  )
+  config = dataclasses.replace(CONFIG, epochs=1)
+  (batch,) = assembler.Pipeline(store, config, sharding=training.sharding([8]))
+  parts = [
+    np.asarray(shard.data) for shard in batch.loss_weights.addressable_shards
+  ]
+  assert {part.shape for part in parts} == {(1, 24)}
+  assert sorted(part.sum() for part in parts) == pytest.approx(
+    [0] * 5 + [1 / 3] * 3
+  )
+
+
+def test_a_mesh_that_cannot_divide_the_batch_is_refused(store):
+  config = dataclasses.replace(CONFIG, rows=6, seq_len=30)
+  with pytest.raises(lineage.InputError, match=r"rows is 6.*multiple of 4"):
+    assembler.Pipeline(store, config, sharding=training.sharding([4]))
+  with pytest.raises(lineage.InputError, match="seq_len is 30"):
+    assembler.Pipeline(
+      store, config, sharding=training.sharding([4], [None, "data"])
+    )
+
+
+@pytest.mark.parametrize("wrap", [False, True])
+def test_state_restores_at_every_position(tmp_path, wrap):
+  made = [
+    rollouts.rollout(f"t{g}.{m}", f"g{g}", 6)
+    for g in range(2)
+    for m in range(3)
+  ]
+  store = rollouts.fill_store(tmp_path, made)
+  config = assembler.Config(seq_len=10, rows=1, groups_per_step=1, epochs=2)
+  dataset = assembler.Pipeline(store, config).map(rollouts.frozen)
+  if wrap:
+    dataset = grain.experimental.ThreadPrefetchIterDataset(
+      dataset, prefetch_buffer_size=3
+    )
+  batches = iter(dataset)
+  states, seen = [batches.get_state()], []
+  for batch in batches:
+    seen.append(batch)
+    states.append(json.loads(json.dumps(batches.get_state())))
+  assert len(seen) == 12
+  for position, state in enumerate(states):
+    for iterator in (iter(dataset), batches):
+      iterator.set_state(state)
+      assert list(iterator) == seen[position:]
+
+
+def test_a_state_from_other_settings_is_refused(store):
+  batches = iter(assembler.Pipeline(store, dataclasses.replace(CONFIG, rows=1)))
+  next(batches)
+  for changes, message in [
+    ({"seed": 1}, "seed was 0 and is now 1"),
+    ({}, "middle of one"),
+  ]:
+    other = iter(
+      assembler.Pipeline(store, dataclasses.replace(CONFIG, **changes))
+    )
+    with pytest.raises(lineage.InputError, match=message):
+      other.set_state(batches.get_state())
+
+
+def test_a_step_is_recorded_when_handed_over_not_when_prefetched(
+  store, tmp_path
+):
+  pipeline = assembler.Pipeline(
+    store, CONFIG, run_dir=tmp_path / "run", prefetch=99
+  )
+  with iter(pipeline) as batches:
+    first = next(batch for batch in batches if batch.ends_step)
+  assert audit.Run(tmp_path / "run").history.last_step == first.step == 1
+  assert "provender-prefetch" not in [
+    t.name
+    for t in threading.enumerate()
+    if t.ident == batches._attempt._batches._thread.ident
+  ]
+  with pytest.raises(lineage.InputError, match="closed"):
+    next(batches)
+
+
+def test_two_live_runs_cannot_share_a_folder(store, tmp_path):
+  def start():
+    batches = iter(assembler.Pipeline(store, CONFIG, run_dir=tmp_path / "run"))
+    next(batches)
+    return batches
+
+  with start(), pytest.raises(lineage.BusyError, match="in use by a live run"):
+    start()
+  start().close()
+
+
+def test_in_a_bucket_the_newer_run_fences_the_older(store, tmp_path):
+  url = f"memory://{tmp_path}/run"
+  older = iter(assembler.Pipeline(store, CONFIG, run_dir=url))
+  next(older)
+  list(assembler.Pipeline(store, CONFIG, run_dir=url))
+  with pytest.raises(lineage.BusyError, match="taken over"):
+    list(older)
+  assert audit.verify(url)["problems"] == []
+
+
+def test_the_pipeline_logs_its_metrics(store, tmp_path):
+  config = dataclasses.replace(
+    CONFIG, exclude_workers=["w0"], epochs=1, groups_per_step=99
+  )
+  batches = list(assembler.Pipeline(store, config, run_dir=tmp_path / "run"))
+  used = np.mean([batch.segment_ids > 0 for batch in batches])
+  excluded = sum(t.worker == "w0" for t in store)
+  reader = telemetry.MetricsReader(tmp_path / "run")
+  reader.refresh()
+  assert reader.series("data/packing_efficiency").y.tolist() == pytest.approx(
+    [used]
+  )
+  assert reader.series("data/dropped/excluded_worker").y.tolist() == [excluded]
+
+
+def test_a_program_that_never_closes_its_iterator_exits_cleanly(
+  store, tmp_path
+):
+  program = f"""
+import assembler
+config = assembler.Config(seq_len=24, rows=64, groups_per_step=1)
+batches = iter(assembler.Pipeline({store.folder.url!r}, config, run_dir="run"))
+next(batches), next(batches)
+"""
+  done = subprocess.run(
+    [sys.executable, "-c", program],
+    cwd=tmp_path,
+    env=commands.environment(),
+    capture_output=True,
+    text=True,
+  )
+  assert (done.returncode, done.stderr) == (0, "")
+  assert audit.Run(tmp_path / "run").history.last_step == 2
+
+
+def test_flags_give_the_config():
+  parser = flags.FlagValues()
+  assembler.define_flags(parser, seq_len=24)
+  parser(
+    ["", "--rows=8", "--epochs=2", "--exclude_workers=b,a", "--share_prefixes"]
+  )
+  with pytest.raises(lineage.InputError, match="give --groups_per_step"):
+    assembler.config_from_flags(parser)
+  parser.groups_per_step = 5
+  assert assembler.config_from_flags(parser) == dataclasses.replace(
+    CONFIG, exclude_workers=["a", "b"], share_prefixes=True
+  )
