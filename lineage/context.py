@@ -5,6 +5,7 @@ import dataclasses
 import time
 from typing import Any, Self
 
+from lineage import display
 from lineage import errors
 
 
@@ -104,3 +105,6 @@ class LineageContext:
     if dataclasses.is_dataclass(context) and not isinstance(context, type):
       context = dataclasses.asdict(context)
     return cls.from_dict(context)
+
+  def _repr_html_(self) -> str:
+    return display.context(self)
