@@ -212,20 +212,19 @@ def _write_errors(directory: str) -> Iterator[None]:
     ) from error
 
 
-def _is_loose(leaf: Any) -> bool:
-  """Whether it is an array that JAX is free to move to any device."""
-  return (
-    isinstance(leaf, jax.Array)
-    and not leaf.committed
-    and not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+def _is_key(leaf: Any) -> bool:
+  return isinstance(leaf, jax.Array) and jnp.issubdtype(
+    leaf.dtype, jax.dtypes.prng_key
   )
 
 
 def _savable(leaf: Any) -> Any:
-  # Orbax refuses one host's own arrays in a run of several. And on the host it
-  # copies nothing, so a later update in place would reach the checkpoint.
-  is_host = _is_loose(leaf) or isinstance(leaf, np.ndarray)
-  return np.array(leaf) if is_host else leaf
+  """A leaf as it is stored: a key as its data, and host arrays as copies."""
+  leaf = jax.random.key_data(leaf) if _is_key(leaf) else leaf
+  # Orbax refuses one host's own jax.Array in a run of several, and would not
+  # copy a NumPy array that the loop goes on to update in place.
+  loose = isinstance(leaf, jax.Array) and not leaf.committed
+  return np.array(leaf) if loose or isinstance(leaf, np.ndarray) else leaf
 
 
 def _restore_state(manager: Any, step: int, state: Any) -> Any:
@@ -241,13 +240,16 @@ def _restore_state(manager: Any, step: int, state: Any) -> Any:
       f"is not of this model and optimizer: {str(error)[:300]}"
     ) from error
 
-  def like(given: Any, leaf: Any) -> Any:
-    if np.shape(leaf) != np.shape(given):
+  def like(given: Any, stored: Any, leaf: Any) -> Any:
+    if np.shape(leaf) != np.shape(stored):
       raise errors.InputError(
         f"checkpoint {step} has an array of shape {np.shape(leaf)} where the "
-        f"state has {np.shape(given)}; restore into the same model"
+        f"state has {np.shape(stored)}; restore into the same model"
       )
-    # Bound to one device, a loose array would clash with sharded batches.
-    return jnp.asarray(leaf) if _is_loose(given) else leaf
+    if _is_key(given):
+      return jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(given))
+    # An array that was bound to no device stays so: bound to one, it would
+    # clash with sharded batches.
+    return jnp.asarray(leaf) if isinstance(given, jax.Array) else leaf
 
-  return jax.tree.map(like, state, restored)
+  return jax.tree.map(like, state, template[_STATE], restored)

@@ -17,6 +17,7 @@ from lineage import errors
 from lineage import files
 from lineage.ledger import checkpoints
 from lineage.ledger import segments
+from lineage.queries import blame
 from lineage.queries import evidence as evidence_lib
 from lineage.queries import step_view
 from lineage.queries import tables
@@ -184,7 +185,7 @@ def _bundle(
   step = existing[-1] if step is None and existing else step
   if step is None or step not in existing:
     raise errors.InputError(
-      f"a bundle needs an existing checkpoint, and the run has {existing or 'none'}"
+      f"a bundle needs a checkpoint; the run has {blame.ranges(existing)}"
     )
   if out.list():
     raise errors.InputError(f"{out} is not empty; give a new folder")

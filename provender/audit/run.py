@@ -76,7 +76,7 @@ class Run:
     self.folder = folder_of(run_dir, policy)
     self._top, self._given_store = files.Folder(run_dir), store
     self._bundled = item = bundled_item(self.folder)
-    until = item and (item.head or segments.EMPTY, item.cursor.step)
+    until = (item.head or segments.EMPTY, item.cursor.step) if item else None
     self.history = history_lib.History(self.folder, until)
 
   @functools.cached_property

@@ -38,10 +38,10 @@ def verify(
     checkpoint: A checkpoint's own folder, to hold a bundle against.
 
   Returns:
-    `ok` and `problems`; how many `segments`, `steps`, `checkpoints` and `shards`
-    were checked; and the books, which count a trajectory once for each epoch:
-    `stored`, `trained`, `dropped`, `waiting`, and `drops` by reason. A run of
-    several policies has all this for each under `policies`.
+    `ok` and `problems`; how many `segments`, `steps`, `checkpoints` and
+    `shards` were checked; and the books, which count a trajectory once for each
+    epoch: `stored`, `trained`, `dropped`, `waiting`, and `drops` by reason. A
+    run of several policies has all this for each under `policies`.
   """
   if policy is None and len(names := run_lib.policies(run_dir)) > 1:
     each = {name: verify(run_dir, store=store, policy=name) for name in names}
@@ -117,9 +117,9 @@ def _check_checkpoints(
         items[f"checkpoint {folder.locate(str(step))}"] = step, item
   if outside is not None:
     place = files.Folder(outside) / checkpoints.ITEM_NAME
-    item = run_lib.bundled_item(place)
-    if item is None:
-      raise errors.InputError(f"{place} has no {checkpoints.ITEM_FILE}")
+    item = checkpoints.Item.from_bytes(
+      place.read(checkpoints.ITEM_FILE), place.locate(checkpoints.ITEM_FILE)
+    )
     items[f"checkpoint {outside}"] = None, item
     if bundled and bundled.head != item.head:
       audit.fail(f"the bundle is not that of checkpoint {outside}")
@@ -183,7 +183,7 @@ def _check_books(
   waiting = len(ids) * (epochs - reached - 1)
   for epoch in range(reached + 1):
     times = np.bincount(rows[epoch_of == epoch], minlength=len(ids))
-    waiting += np.count_nonzero(times == 0)
+    waiting += int(np.count_nonzero(times == 0))
     if times.max(initial=0) > 1:
       audit.fail(
         f"epoch {epoch} has trajectory {ids[int(times.argmax())]} twice"
@@ -197,7 +197,7 @@ def _check_books(
     stored=len(ids) * epochs,
     trained=counts[0],
     dropped=sum(counts[1:]),
-    waiting=int(waiting),
+    waiting=waiting,
     drops={steps.DROP_NAMES[n]: c for n, c in enumerate(counts) if n and c},
   )
 

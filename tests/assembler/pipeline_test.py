@@ -141,11 +141,7 @@ def test_a_step_is_recorded_when_handed_over_not_when_prefetched(
   with iter(pipeline) as batches:
     first = next(batch for batch in batches if batch.ends_step)
   assert audit.Run(tmp_path / "run").history.last_step == first.step == 1
-  assert "provender-prefetch" not in [
-    t.name
-    for t in threading.enumerate()
-    if t.ident == batches._attempt._batches._thread.ident
-  ]
+  assert set(threading.enumerate()) <= threads
   with pytest.raises(lineage.InputError, match="closed"):
     next(batches)
 
@@ -180,10 +176,12 @@ def test_the_pipeline_logs_its_metrics(store, tmp_path):
   excluded = sum(t.worker == "w0" for t in store)
   reader = telemetry.MetricsReader(tmp_path / "run")
   reader.refresh()
-  assert reader.series("data/packing_efficiency").y.tolist() == pytest.approx(
-    [used]
-  )
-  assert reader.series("data/dropped/excluded_worker").y.tolist() == [excluded]
+  assert reader.series(
+    "data/packing_efficiency"
+  ).values.tolist() == pytest.approx([used])
+  assert reader.series("data/dropped/excluded_worker").values.tolist() == [
+    excluded
+  ]
 
 
 def test_a_program_that_never_closes_its_iterator_exits_cleanly(

@@ -272,9 +272,14 @@ def test_an_episode_of_three_sequences_votes_once(tmp_path):
 
 def test_values_sit_on_the_sampled_token_even_if_it_equals_pad_id(tmp_path):
   item = rollouts.rollout(
-    "t", "g", [10, 11, 12, 13], loss_mask=[0, 0, 1, 0], logprobs=[-9, -9, -0.5, -9],
-    ref_logprobs=[-9, -9, -0.25, -9], advantages=2.0,
-  )  # fmt: skip
+    "t",
+    "g",
+    [10, 11, 12, 13],
+    loss_mask=[0, 0, 1, 0],
+    logprobs=[-9, -9, -0.5, -9],
+    ref_logprobs=[-9, -9, -0.25, -9],
+    advantages=2.0,
+  )
   batch = only_step(tmp_path, [item], seq_len=5, rows=1, pad_id=12)
   assert {
     name: array[0].tolist() for name, array in batch.arrays().items()
