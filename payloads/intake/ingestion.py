@@ -82,8 +82,9 @@ def ingest(
   """
   _check_options(format, source_name, default_reward, on_error)
   container = format if format in finding.SUFFIXES else None
-  found = finding.find(sources, container, source_name)
   store = store if isinstance(store, stores.Store) else stores.Store(store)
+  found = finding.find(sources, container, source_name)
+  found = [s for s in found if not s.url.startswith(f"{store.log.folder}/")]
   result, strays = Ingested(), set[str]()
   layout = None if container else format
   done, total = 0, sum(source.size for source in found)

@@ -176,7 +176,6 @@ class Writer:
         if self._tip.log.append(commit):
           self._tip.apply(commit, self._contents)
           break
-        self._in_doubt = False
     self._reset()
 
   def close(self) -> None:
@@ -227,6 +226,8 @@ class Writer:
       self._forget_landed()
       if not self._staged:
         return
+      # Until a commit has that number, a request that timed out may take it.
+      self._in_doubt = self._tip.next_number == self._base
     self._check_store()
     _check_layout("the flush", self._layout or (), self._tip.layout)
     if not self._tip.contents.keys().isdisjoint(self._contents):

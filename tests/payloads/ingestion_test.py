@@ -283,6 +283,12 @@ def test_a_bucket_folder(tmp_path):
   assert _counts(folder.locate("in"), folder.locate("store")) == (3, 0, 0)
 
 
+def test_a_store_inside_the_folder_is_not_ingested(tmp_path):
+  write(tmp_path / "r.jsonl", record())
+  assert _counts(tmp_path, tmp_path / "store") == (1, 0, 0)
+  assert _counts(tmp_path, tmp_path / "store") == (0, 1, 0)
+
+
 def test_a_grain_source(tmp_path):
   import grain
 

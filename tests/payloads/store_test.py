@@ -130,6 +130,26 @@ def test_a_commit_whose_reply_was_lost_is_not_made_twice(store, monkeypatch):
   assert [item.id for item in store] == ["a", "b"]
 
 
+def test_a_commit_that_lands_during_its_retry_keeps_its_shard(
+  store, monkeypatch
+):
+  append, delayed = log.Log.append, []
+
+  def land_late(self, commit):
+    if not delayed:
+      delayed.append(commit)
+      raise lineage.RetryableError("timed out")
+    append(self, delayed[0])
+    return append(self, commit)
+
+  monkeypatch.setattr(log.Log, "append", land_late)
+  with store.writer() as writer:
+    writer.write(_item("a"))
+    with pytest.raises(lineage.RetryableError):
+      writer.flush()
+  assert (list(store), writer.added) == ([_item("a")], 1)
+
+
 def test_a_sealed_store_takes_no_more(store):
   writer = store.writer()
   writer.write(_item("a"))
