@@ -135,6 +135,7 @@ def test_a_state_from_other_settings_is_refused(store):
 def test_a_step_is_recorded_when_handed_over_not_when_prefetched(
   store, tmp_path
 ):
+  threads = set(threading.enumerate())
   pipeline = assembler.Pipeline(
     store, CONFIG, run_dir=tmp_path / "run", prefetch=99
   )
@@ -178,8 +179,8 @@ def test_the_pipeline_logs_its_metrics(store, tmp_path):
   reader.refresh()
   assert reader.series(
     "data/packing_efficiency"
-  ).values.tolist() == pytest.approx([used])
-  assert reader.series("data/dropped/excluded_worker").values.tolist() == [
+  ).value.tolist() == pytest.approx([used])
+  assert reader.series("data/dropped/excluded_worker").value.tolist() == [
     excluded
   ]
 

@@ -105,7 +105,7 @@ def test_blame_and_trace_equal_brute_force(
 
 @pytest.fixture(scope="module")
 def template(tmp_path_factory):
-  """A run of 8 steps in which "sick" first votes at step 4, and never trains."""
+  """A run of 8 steps in which "sick" votes at step 4, and never trains."""
   folder = tmp_path_factory.mktemp("template")
   made = [
     rollouts.rollout(
@@ -468,7 +468,8 @@ def test_queries_import_neither_jax_nor_grain(run):
 import sys
 from provender.cli import main
 run = {str(run)!r}
-for line in (["trace", "batch_0"], ["blame", "--where=reward > 1"], ["diff", run], ["export"], ["verify"]):
+questions = [["trace", "batch_0"], ["blame", "--where=reward > 1"]]
+for line in [*questions, ["diff", run], ["export"], ["verify"]]:
   assert main.run([line[0], run, *line[1:]]) == 0
 assert not {{"jax", "grain", "numba", "orbax"}} & set(sys.modules)
 """
