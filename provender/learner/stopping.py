@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 import contextlib
+import os
 import signal
 import threading
 from typing import Any
@@ -30,3 +31,14 @@ def on_signals() -> Iterator[Stop]:
       for number in (signal.SIGINT, signal.SIGTERM):
         stack.callback(signal.signal, number, signal.signal(number, request))
     yield stop
+
+
+def on_closed_input(stop: threading.Event) -> None:
+  """Sets `stop` once standard input ends, as when a parent process has."""
+
+  def watch() -> None:
+    while os.read(0, 4096):
+      pass
+    stop.set()
+
+  threading.Thread(target=watch, daemon=True).start()

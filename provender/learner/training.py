@@ -145,7 +145,7 @@ def _require_finite(
   wrong = [f"{k} is {v}" for k, v in metrics.items() if not math.isfinite(v)]
   if wrong:
     vocabulary.require_known_ids(
-      payloads.Store(job.store), record["vocab_size"], only=list(shares.losses)
+      payloads.Store(job.store), record["vocab_size"], only=shares.losses
     )
     raise errors.InputError(
       f"step {step} is not finite ({', '.join(wrong)}), so it was not saved. "

@@ -1,8 +1,7 @@
 """Holds a store's token ids against a model's vocabulary."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from lineage import errors
@@ -20,17 +19,21 @@ def require_known_ids(
   store: payloads.Store,
   vocab_size: int,
   *,
-  only: Sequence[str] | None = None,
-  exclude_workers: Sequence[str] = (),
+  only: Collection[str] | None = None,
+  exclude_workers: Collection[str] = (),
 ) -> None:
   """Refuses an id that the model lacks, in the store or in `only` of it."""
   index = store.index(["id", "worker", "source", "line", "max_token_id"])
-  wrong = pc.field("max_token_id") >= vocab_size
-  wrong &= ~pc.field("worker").isin(pa.array(exclude_workers, pa.string()))
-  if only is not None:
-    wrong &= pc.field("id").isin(pa.array(only, pa.string()))
-  found = index.filter(wrong)
-  for row in found[:1].to_pylist():
+  found = [
+    row
+    for row in index.filter(
+      index["max_token_id"].to_numpy() >= vocab_size
+    ).to_pylist()
+    if row["worker"] not in exclude_workers
+    and (only is None or row["id"] in only)
+  ]
+  if found:
+    row = found[0]
     where = f"{row['source']}:{row['line']}: " if row["source"] else ""
     raise errors.InputError(
       f"{where}trajectory {row['id']!r} has token id {row['max_token_id']}, "
