@@ -34,7 +34,7 @@ class Items:
 
   def __init__(self, given: Sequence[Any]):
     items = [_as_payload(item) for item in given]
-    self.metadata = [item.metadata for item in items]
+    self.metadata = [item.metadata or {} for item in items]
     self.contexts = [_context(metadata) for metadata in self.metadata]
     ids = [fields.as_numbers("token_ids", item.token_ids) for item in items]
     self._shapes = [array.shape for array in ids]
@@ -149,9 +149,12 @@ def _as_payload(item: Any) -> trainer_payload.RLTrainerPayload:
   )
 
 
-def _context(metadata: dict[str, Any]) -> context.LineageContext | None:
+def _context(metadata: dict[str, Any]) -> Any:
+  """`merge` reads two attributes, so a Tunix context needs no copy."""
   given = metadata.get("lineage")
-  return None if given is None else context.LineageContext.coerce(given)
+  if given is None or hasattr(given, "tracking_id"):
+    return given
+  return context.LineageContext.coerce(given)
 
 
 def _is_list(value: Any) -> bool:

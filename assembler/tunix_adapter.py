@@ -160,8 +160,9 @@ class TunixBatchAssembler:
     )
 
   def _batches(self, *, drain_all: bool) -> Iterator[Any]:
-    while plan := self.plan_next_batch(drain_all=drain_all):
-      yield self.pack_planned_batch(plan, {})
+    # Unlike a generator, this keeps no batch alive while the trainer has it.
+    plans = iter(lambda: self.plan_next_batch(drain_all=drain_all), None)
+    return map(self.pack_planned_batch, plans, itertools.repeat({}))
 
   def _plan(self, drain_all: bool) -> None:
     """Moves waiting items into ready microbatches: all, or the full ones."""

@@ -17,7 +17,15 @@ EXTRAS = ("returns", "old_values", "sampler_is_weights")
 # from an extra of plain ids.
 ROUTING, ENCODED_ROUTING = "routed_experts", "encoded_routed_experts"
 
-_LABELS = ("group_id", "reward", "policy_version", "worker", "lineage")
+_LABELS = (
+  "group_id",
+  "reward",
+  "policy_version",
+  "weights_id",
+  "worker",
+  "policy",
+  "lineage",
+)
 
 
 def is_payload(item: Any) -> bool:
@@ -46,10 +54,11 @@ def as_payload(item: Any) -> trainer_payload.RLTrainerPayload:
     values = _flat(name, given if np.ndim(given) else [given])
     if len(values) == len(padded) + len(completion):
       values = values[len(padded) :]
-    elif len(values) not in (1, len(completion)):
+    one_for_all = len(values) == 1 and not name.endswith("logps")
+    if len(values) != len(completion) and not one_for_all:
       raise errors.InputError(
         f"{name} has {len(values)} entries but completion_ids has "
-        f"{len(completion)}; give one for each token, or one for all"
+        f"{len(completion)}; give one for each token"
       )
     spread = np.zeros(total, np.float32)
     spread[len(prompt) :] = values

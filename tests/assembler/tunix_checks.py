@@ -153,6 +153,7 @@ def test_takes_padded_prompts_and_one_advantage():
   assert batch.advantages.tolist() == [[0, 0, 2, 0]]
   for change, message in (
     ({"advantages": [1, 2, 3]}, "advantages has 3 entries"),
+    ({"old_per_token_logps": [-1]}, "old_per_token_logps has 1 entries"),
     ({"prompt_mask": [1, 0, 1]}, "prompt_mask must"),
     ({"completion_ids": [[6, 7]]}, "completion_ids .* unbatched"),
   ):
@@ -254,6 +255,30 @@ def test_the_adapter_is_a_swap(more):
   assert ends == [24, 48]
 
 
+def test_the_adapter_balances_rows():
+  def cost(kind):
+    maker = kind(
+      batch_size=2, num_generations=6, mini_batch_size=1, max_packed_len=32
+    )
+    (batch,) = maker.feed(items)
+    return [
+      (np.bincount(row)[1:] ** 2).sum() for row in batch.payload.segment_ids
+    ]
+
+  items = [
+    datatypes.RLTrainerPayload(
+      prompt_ids=np.ones(1, np.int32),
+      prompt_mask=np.ones(1, np.float32),
+      completion_ids=np.ones(length - 1, np.int32),
+      completion_mask=np.ones(length - 1, np.float32),
+      advantages=np.ones(1, np.float32),
+    )
+    for length in (16, 16, 8, 8, 8, 8)
+  ]
+  assert cost(batch_assembly.SequencePackedBatchAssembler) == [512, 256]
+  assert cost(assembler.TunixBatchAssembler) == [384, 384]
+
+
 def test_the_adapter_streams_flushes_and_resets():
   adapter = assembler.TunixBatchAssembler(**SETTINGS)
   items = rollouts(20)
@@ -278,7 +303,9 @@ def test_the_adapter_streams_flushes_and_resets():
 def test_the_adapter_packs_fetched_routing():
   items, fetched = [], {}
   for number, item in enumerate(rollouts()):
-    ref = datatypes.RoutedExpertsRef("worker", "instance", number)
+    ref = datatypes.RoutedExpertsRef(
+      worker_id="w", instance_id="i", ref_id=number
+    )
     fetched[ref] = item.routed_experts
     items.append(
       dataclasses.replace(item, routed_experts=None, routed_experts_ref=ref)
