@@ -112,8 +112,7 @@ class Block(nnx.Module):
     x += attended.reshape(*x.shape[:2], -1) @ self.output[...].T
     y = _rms_norm(x, self.mlp_norm[...], sizes.norm_epsilon)
     gated = jax.nn.silu(y @ self.gate[...].T) * (y @ self.up[...].T)
-    x += gated @ self.down[...].T
-    return x
+    return jnp.add(x, gated @ self.down[...].T)
 
 
 class Llama(nnx.Module):
@@ -138,7 +137,7 @@ class Llama(nnx.Module):
     """
     sizes = self.architecture
     tables = self._by_digit(self.embedding[...])
-    x = sum(
+    x: Any = sum(
       jnp.take(table, digit, axis=0)
       for table, digit in zip(tables, self._spell(token_ids), strict=True)
     )

@@ -73,7 +73,7 @@ def pretrained(name: str) -> Model:
     text = (_fetch(name, "config.json") / "config.json").read_bytes()
     architecture = _architecture(name, json.loads(text))
     with contextlib.ExitStack() as stack:
-      holders = {}
+      holders: dict[str, Any] = {}
       for path in sorted(
         _fetch(name, "model*.safetensors").glob("*.safetensors")
       ):

@@ -109,7 +109,7 @@ def score(
       own = llama.Llama(architecture, weights).logprobs(batch)
     return jnp.where(batch.loss_mask, abs(own - batch.old_per_token_logps), -1)
 
-  overall, scored, forwarded = _Differences(), set(), 0
+  overall, scored, forwarded = _Differences(), set[str](), 0
   by_worker: dict[str, _Differences] = collections.defaultdict(_Differences)
   sharding = cluster.batch_sharding(devices)
   with iter(assembler.Pipeline(source, config, sharding=sharding)) as batches:

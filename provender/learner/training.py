@@ -3,6 +3,7 @@
 import collections
 from collections.abc import Callable, Mapping
 import dataclasses
+import functools
 import math
 import threading
 from typing import Any
@@ -22,6 +23,8 @@ from provender.learner import vocabulary
 
 # A followed store's ids are not known in advance.
 _FOLLOWED_VOCAB = 1 << 18
+# A resume in the same process then compiles nothing.
+_learner = functools.lru_cache(maxsize=4)(grpo.Learner)
 
 
 def train(
@@ -52,7 +55,7 @@ def train(
   with cluster.joined(job.cluster, job.config.rows):
     mesh = cluster.make_mesh(job.cluster, job.config.rows)
     model, record = _load(job, options)
-    learner = grpo.Learner(model.architecture, options, mesh)
+    learner = _learner(model.architecture, options, mesh)
     sharding = cluster.batch_sharding(mesh)
     with session.resume(
       job, sharding, learner.init(model.weights), record, stop
