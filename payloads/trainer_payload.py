@@ -4,6 +4,7 @@ from collections.abc import Mapping
 import dataclasses
 from typing import Any, Self
 
+from payloads import display
 from payloads import fields
 
 ARRAYS = (
@@ -87,3 +88,6 @@ class RLTrainerPayload:
       f"shape={getattr(self.token_ids, 'shape', None)}, "
       f"arrays={list(self.arrays())})"
     )
+
+  def _repr_html_(self) -> str | None:
+    return display.batch(self)

@@ -14,6 +14,7 @@ import numpy as np
 
 from lineage import context
 from lineage import errors
+from payloads import display
 from payloads import fields
 
 _REQUIRED = ("prompt_id", "token_ids", "loss_mask")
@@ -181,6 +182,9 @@ class Trajectory:
       f"reward={self.reward}, sequence_lengths={self.sequence_lengths}, "
       f"sampled={np.count_nonzero(self.loss_mask)})"
     )
+
+  def _repr_html_(self) -> str:
+    return display.trajectory(self)
 
   def _comparable(self) -> dict[str, Any]:
     arrays = {

@@ -1,7 +1,7 @@
 """Reads Tunix's unbatched `RLTrainerPayload` by its attributes alone."""
 
 import re
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import xxhash
@@ -26,6 +26,13 @@ _LABELS = (
   "policy",
   "lineage",
 )
+
+
+class Payload(Protocol):
+  """Stands for Tunix's class in annotations."""
+
+  @property
+  def completion_ids(self) -> Any: ...
 
 
 def is_payload(item: Any) -> bool:

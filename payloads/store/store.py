@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from lineage import errors
 from lineage import files
+from payloads import display
 from payloads import trajectory
 from payloads.store import log
 from payloads.store import shard
@@ -125,6 +126,9 @@ class Store:
 
   def __repr__(self) -> str:
     return f"Store({self.folder.url!r})"
+
+  def _repr_html_(self) -> str:
+    return display.store(self)
 
   def _opened(self) -> Iterator[tuple[shard.Shard, pa.Buffer, int]]:
     entries = self.shards()

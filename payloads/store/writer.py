@@ -12,6 +12,7 @@ from lineage import errors
 from lineage import files
 from payloads import fields
 from payloads import trajectory
+from payloads import tunix
 from payloads.store import log
 from payloads.store import shard
 
@@ -107,8 +108,8 @@ class Writer:
     _check_tokenizer(tokenizer, self.tokenizer or self._tip.tokenizer)
     self.tokenizer = self.tokenizer or tokenizer
 
-  def write(self, item: trajectory.Trajectory) -> bool:
-    """Adds a trajectory, and returns whether it was new.
+  def write(self, item: trajectory.Trajectory | tunix.Payload) -> bool:
+    """Adds a trajectory or a Tunix payload, and returns whether it was new.
 
     Raises:
       InputError: Its id is taken by other content, or its per-token fields
@@ -116,6 +117,8 @@ class Writer:
     """
     if self._closed:
       raise errors.InputError("the writer is closed; open another")
+    if tunix.is_payload(item):
+      item = tunix.as_trajectory(item)
     if not isinstance(item, trajectory.Trajectory):
       raise errors.InputError(
         f"a store takes Trajectory objects, not {type(item).__name__}"
