@@ -1,6 +1,6 @@
 """Starts, watches and stops a live run's processes on this machine."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 import dataclasses
 import itertools
 import json
@@ -48,7 +48,14 @@ class Fleet:
     results: What each role that has ended by itself reported.
   """
 
-  def __init__(self, plan: plan_lib.Plan):
+  def __init__(
+    self,
+    plan: plan_lib.Plan,
+    *,
+    environment: Mapping[str, str] | None = None,
+    inherit: Sequence[int] = (),
+  ):
+    """Each process also gets these variables and open file descriptors."""
     cluster = plan.job.cluster
     if cluster.coordinator_address or cluster.detect_cluster:
       raise errors.InputError(
@@ -56,6 +63,7 @@ class Fleet:
         "`provender rl --role=trainer` on each host"
       )
     self.plan = plan
+    self._environment, self._inherit = environment or {}, inherit
     self.results: dict[Role, dict[str, Any]] = {}
     self._processes: dict[Role, subprocess.Popen[bytes]] = {}
     self._shelves = [publishing.Shelf(plan.folder(n)) for n in plan.names]
@@ -147,7 +155,7 @@ class Fleet:
 
   def _spawn(self, role: Role) -> subprocess.Popen[bytes]:
     flags = [f"--role={role.kind}", "--supervised", "--json"]
-    environment = dict(os.environ)
+    environment = {**os.environ, **self._environment}
     if role.which is not None:
       name = "policy" if role.kind == "trainer" else "worker_index"
       flags.insert(1, f"--{name}={role.which}")
@@ -160,6 +168,7 @@ class Fleet:
       stdin=subprocess.PIPE,
       stdout=subprocess.PIPE,
       env=environment,
+      pass_fds=self._inherit,
     )
 
   def _collect(self, role: Role) -> int:

@@ -130,6 +130,7 @@ class _Server:
           "update": slot.update,
           "group": slot.group,
           "seed": work.seed,
+          "delay_s": work.delay,
         },
       )
     store = self._board.store
