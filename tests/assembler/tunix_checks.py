@@ -177,8 +177,11 @@ def test_a_store_takes_its_payloads(tmp_path):
   pipeline = assembler.Pipeline(store, config, sharding=sharding)
   found, padding = sequences(map(assembler.to_tunix, pipeline))
   expected, their_padding = sequences(reference(items))
-  del expected["traj_p1_g1"]  # It trains nothing, so the pipeline drops it.
-  assert (found, padding) == (expected, their_padding)
+  assert padding == their_padding
+  # The pipeline drops what trains nothing.
+  assert found == {
+    k: v for k, v in expected.items() if any(v["completion_mask"])
+  }
   shared = dataclasses.replace(config, share_prefixes=True)
   with pytest.raises(errors.InputError, match="share_prefixes"):
     list(map(assembler.to_tunix, assembler.Pipeline(store, shared)))
