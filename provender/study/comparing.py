@@ -133,8 +133,6 @@ def _unpaired(arm: _Results, baseline: _Results) -> Iterator[str]:
   for one, other in zip(arm, baseline, strict=True):
     if one.work_digest != other.work_digest:
       yield f"the ledgers of {one.item} and {other.item} hold different work"
-    if (one.devices, one.pins) != (other.devices, other.pins):
-      yield f"{one.item} and {other.item} ran on different software or pools"
 
 
 def _quality(
@@ -158,5 +156,5 @@ def _quality(
 
 
 def _unjudged(reason: str | None) -> dict[str, Any]:
-  figures = {"speedup": None, "interval": None, "speedups": []}
-  return {"status": "not_judged", "reason": reason, **figures}
+  figures = {"speedup": None, "interval": None}
+  return {"status": "not_judged", "reason": reason, **figures, "speedups": []}

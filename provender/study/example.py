@@ -7,7 +7,7 @@ from provender.study import schema
 def manifest() -> schema.Manifest:
   """Rollouts turn slow halfway. Should the trainer give up a device then?"""
   pins = local.pins()
-  overlap = "partitioned-overlap"
+  overlap: schema.Mode = "partitioned-overlap"
   return schema.Manifest(
     schema_version=1,
     mode="calibration",

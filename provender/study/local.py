@@ -12,7 +12,6 @@ import pathlib
 import platform
 import time
 
-import assembler
 from lineage import errors
 from lineage import files
 from lineage import telemetry
@@ -173,6 +172,8 @@ class _Execution:
 
 
 def _plan(trial: runner.Trial, run_dir: files.Folder) -> plan_lib.Plan:
+  import assembler  # It loads JAX, which only `attest` and `run` may.
+
   profile = trial.manifest.profile
   devices = topology.placed(trial.config, trial.mode).trainer
   config = assembler.Config(

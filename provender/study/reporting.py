@@ -54,6 +54,11 @@ def report(
     "damage": survey.damage,
     "evidence_digest": None if survey.damage else survey.digest,
     "devices": sorted({result.devices for result in results.values()}),
+    "drifted": [
+      key
+      for key in manifest.pins
+      if len({result.pins.get(key) for result in results.values()}) > 1
+    ],
     "evaluation": msgspec.to_builtins(manifest.evaluation),
     "comparisons": comparisons,
     "items": [
@@ -90,6 +95,8 @@ def findings(summary: _Row) -> Iterator[str]:
     yield f"Correctness failed for {', '.join(summary['incorrect'])}."
   for devices in summary["devices"]:
     yield f"It ran on {devices}, and its timings hold for no others."
+  for key in summary["drifted"]:
+    yield f"The items differ in {key}, which the manifest does not pin."
   if summary["mode"] == "calibration":
     yield "This is a calibration study, and makes no formal claim."
   for comparison in summary["comparisons"]:

@@ -10,7 +10,6 @@ import msgspec
 from provender.study import documents
 
 UNRESOLVED: Final = "unresolved"
-MODES: Final = ("colocated-serial", "partitioned-serial", "partitioned-overlap")
 
 Unresolved = Literal["unresolved"]
 # Names become parts of paths.
@@ -27,6 +26,11 @@ Mode = Literal[
   "partitioned-serial",
   "partitioned-overlap",
 ]
+MODES: tuple[Mode, ...] = (
+  "colocated-serial",
+  "partitioned-serial",
+  "partitioned-overlap",
+)
 Scenario = Literal["stable", "phased", "tail", "tool-wait", "oscillating"]
 EdgeKind = Literal[
   "rollout-only",
