@@ -11,7 +11,6 @@ from assembler import config as config_lib
 from assembler import contexts
 from assembler import index as index_lib
 from assembler import layout as layout_lib
-from assembler.choose import estimators
 from assembler.choose import verdicts
 from assembler.fill import filler as filler_lib
 from lineage.ledger import checkpoints
@@ -58,14 +57,7 @@ def plan_steps(
       shared=config.share_prefixes,
       own_rows=own_rows,
     )
-    members = steps.Members(
-      epoch=judged.epoch,
-      drop=judged.drop,
-      voted=judged.voted,
-      advantage=judged.advantage,
-      weight=estimators.loss_weights(config.loss_aggregation, judged.sampled),
-      truncated=judged.truncated,
-    )
+    members = judged.members(config.loss_aggregation)
     placements, plan = layout_lib.place(index, judged, config)
     layout = layout_lib.Layout(index, judged.rows, members, placements, filler)
     trained = judged.rows[judged.sampled > 0]

@@ -53,7 +53,7 @@ REF_LOGPROBS = Field(
 )
 ADVANTAGES = Field("advantages", "advantages", "float32", masked=True)
 
-# Checksums chain the fields in this order, then the extras by name.
+# Digests take the fields in this order, then the extras by name.
 STANDARD = (TOKEN_IDS, LOSS_MASK, LOGPROBS, REF_LOGPROBS, ADVANTAGES)
 
 

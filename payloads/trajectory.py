@@ -54,7 +54,8 @@ class Trajectory:
     sequence_lengths: How `T` divides into sequences that do not see each
       other; by default there is one. See also `from_sequences`.
     policy_version: The oldest version that sampled any token.
-    weights_id: The unique id of those weights, as the trainer published it.
+    weights_id: The id of the newest weights that did, from `weights_id` of
+      the pipeline's iterator.
     worker: Who sampled the episode.
     policy: The name of the policy that was sampled.
     metadata: Anything that JSON can hold.
@@ -158,7 +159,7 @@ class Trajectory:
     return [slice(start, end) for start, end in itertools.pairwise(ends)]
 
   def arrays(self) -> dict[fields.Field, fields.Array]:
-    """The per-token arrays that it has, in the order of checksums."""
+    """The per-token arrays that it has, in the order of digests."""
     arrays = {
       field: array
       for field in fields.STANDARD

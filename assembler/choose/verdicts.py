@@ -36,6 +36,13 @@ class Verdicts(NamedTuple):
   advantage: Array
   truncated: Array
 
+  def members(self, loss_aggregation: str) -> steps.Members:
+    """The verdicts of a whole step, with the loss weights that they give."""
+    weight = estimators.loss_weights(loss_aggregation, self.sampled)
+    return steps.Members(
+      self.epoch, self.drop, self.voted, self.advantage, weight, self.truncated
+    )
+
   def surviving_groups(self) -> Array:
     """The numbers of the groups that train anything."""
     return np.flatnonzero(np.bincount(self.group, self.sampled))

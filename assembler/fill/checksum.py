@@ -1,18 +1,17 @@
-"""XXH64 for kernels, which cannot call the `xxhash` package as writers do."""
+"""Hashes for kernels, which cannot call the `xxhash` package as writers do."""
 
 import numba
 import numpy as np
 import pyarrow as pa
 
 from assembler.fill import memory
+from assembler.fill import xxh3
 from payloads import fields
+from payloads.store import shard
 
 _U64 = np.uint64
-_P1 = _U64(0x9E3779B185EBCA87)
-_P2 = _U64(0xC2B2AE3D27D4EB4F)
-_P3 = _U64(0x165667B19E3779F9)
-_P4 = _U64(0x85EBCA77C2B2AE63)
-_P5 = _U64(0x27D4EB2F165667C5)
+_P1, _P2, _P3, _P4, _P5 = map(_U64, xxh3.PRIMES)
+_SHORT = shard.SHORT_BYTES
 
 
 @numba.njit(cache=True, nogil=True)
@@ -57,8 +56,16 @@ def xxh64(address: int, size: int, seed: _U64) -> _U64:
   return state ^ (state >> _U64(32))
 
 
+@numba.njit(cache=True, nogil=True)
+def of_field(address: int, size: int) -> _U64:
+  """What `shard.field_checksum` gives for these bytes."""
+  if size > _SHORT:
+    return _U64(xxh3.hash_long(address, size))
+  return _U64(xxh64(address, size, _U64(0)))
+
+
 def of_strings(strings: pa.StringArray, seed: int = 0) -> fields.Array:
-  """The uint64 hash of each string's UTF-8 bytes."""
+  """XXH64 of each string's UTF-8 bytes."""
   _, bounds, text = strings.buffers()
   ends = np.frombuffer(bounds, np.int32, len(strings) + 1, 4 * strings.offset)
   hashes = np.empty(len(strings), np.uint64)

@@ -24,7 +24,7 @@ ORIGIN = np.dtype(
 )
 
 # An output array: its first byte, bytes a token, and how it is filled. The
-# stored fields come first, in the order of checksums.
+# stored fields come first, in the order of `starts`.
 COLUMN = np.dtype([("at", np.int64), ("width", np.int64), ("kind", np.int64)])
 TOKENS, COPIED, MASKED, ADVANTAGES, WEIGHTS, SEGMENTS, POSITIONS, ENDS = range(
   8
@@ -132,7 +132,7 @@ def _checksum(shard: int, bases: Array, columns: Array, origin: Any) -> Any:
     if bases[c] != ABSENT:
       width = columns[c].width
       source = shard + bases[c] + origin.first * width
-      state = checksum.xxh64(source, origin.total * width, state)
+      state ^= checksum.of_field(source, origin.total * width)
   return state
 
 

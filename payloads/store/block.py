@@ -6,6 +6,7 @@ this way. A property test holds the two to the same rows.
 
 from collections.abc import Iterable, Mapping, Sequence
 import itertools
+import operator
 from typing import Any
 
 import msgpack
@@ -48,7 +49,9 @@ def describe(
 
   checksums = [0] * len(starts)
   for piece in pieces:
-    checksums = list(map(xxhash.xxh64_intdigest, piece, checksums))
+    checksums = list(
+      map(operator.xor, checksums, map(shard.field_checksum, piece))
+    )
   pack = msgpack.Packer().pack
   trained_on = zip(
     *(labels.get(name, nulls) for name in shard.TRAINED_ON),

@@ -21,6 +21,10 @@ from payloads import trajectory
 _FORMAT = {"format": "provender.shard", "version": "1"}
 MAX_DEPTH = 100
 
+# The fill checks in a kernel of its own, which XXH3's four further methods for
+# inputs up to this size would lengthen for no gain.
+SHORT_BYTES = 240
+
 # What is known of a trajectory without touching its tokens. Lists have an
 # entry for each sequence. docs/storage.md describes the columns.
 INDEX = pa.schema(
@@ -118,6 +122,13 @@ class Shard:
     return cls(**{**entry, "columns": columns})
 
 
+def field_checksum(data: bytes) -> int:
+  """The hash of one field of a sequence, whose checksum is the XOR of these."""
+  if len(data) > SHORT_BYTES:
+    return xxhash.xxh3_64_intdigest(data)
+  return xxhash.xxh64_intdigest(data)
+
+
 def describe(item: trajectory.Trajectory) -> Row:
   """Works out a trajectory's row, with its checksums and digests."""
   arrays = item.arrays()
@@ -126,8 +137,9 @@ def describe(item: trajectory.Trajectory) -> Row:
   for span in item.spans:
     checksum = 0
     for array in arrays.values():
-      checksum = xxhash.xxh64_intdigest(array[span].data, checksum)
-      content.update(array[span].data)
+      data = array[span].tobytes()
+      checksum ^= field_checksum(data)
+      content.update(data)
     # The first token is never sampled, so 0 means that none is.
     prompt = int(item.loss_mask[span].argmax()) or span.stop - span.start
     prompt_ids = item.token_ids[span][:prompt]
