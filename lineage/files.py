@@ -144,10 +144,14 @@ class Folder:
     try:
       with self._client_errors():
         self._fs.pipe_file(path, bytes(data), mode="create")
-    except FileExistsError:
-      # When a reply is lost, the client's retry collides with its own upload.
-      if self.read(name) != data:
-        raise
+    except (FileExistsError, errors.RetryableError) as error:
+      # Only the file tells what happened: s3fs gives a failed condition no type
+      # of its own, and after a lost reply a retry collides with its own upload.
+      found = self.read(name)
+      if found is None:
+        raise errors.RetryableError(f"cannot create {name}: {error}") from error
+      if found != data:
+        raise FileExistsError(self.locate(name)) from error
 
   def replace(self, name: str, data: Bytes) -> None:
     """As `create`, for output that a user may ask for twice."""

@@ -7,13 +7,13 @@ Weights are tainted from the first such step among their ancestors on.
 
 from collections.abc import Sequence
 import dataclasses
-import html
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from lineage import display
 from lineage.ledger import history as history_lib
 from lineage.ledger import steps
 from lineage.queries import evidence as evidence_lib
@@ -72,12 +72,7 @@ class Blame:
     return "\n".join(["Blame(", *lines, ")"])
 
   def _repr_html_(self) -> str:
-    cells = "".join(
-      f'<tr><th>{name}</th><td style="text-align:left">{html.escape(text)}</td>'
-      "</tr>"
-      for name, text in self.summary().items()
-    )
-    return f"<table>{cells}</table>"
+    return display.card("Blame", self.summary())
 
 
 def blame(evidence: evidence_lib.Evidence, match: selector.Match) -> Blame:
