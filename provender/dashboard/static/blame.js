@@ -16,20 +16,45 @@ export function drawBlame(worker, blame, { last_step, checkpoints }) {
   const steps = stretches.map(({ from, to }) => {
     const label = from === to ? `${from}` : `${from} to ${to}`;
     const style = { left: share(from - 1), width: share(to - from + 1) };
-    return h("a.tainted", { href: open(from), ariaLabel: `Steps ${label}`, style, tip: () => ({ "tainted steps": label }) });
+    return h("a.tainted", {
+      href: open(from),
+      ariaLabel: `Steps ${label}`,
+      style,
+      tip: () => ({ "tainted steps": label }),
+    });
   });
   const tainted = new Set(blame.checkpoints);
   const saved = checkpoints.map((step) => {
     const state = tainted.has(step) ? "tainted" : "clean";
     const tip = () => ({ checkpoint: step, weights: state });
-    const properties = { href: open(step), ariaLabel: `Checkpoint ${step}`, style: { left: share(step - 0.5) }, tip };
-    return h(`a.checkpoint.${state}`, properties, checkpoints.length <= 24 && `${step}`);
+    const properties = {
+      href: open(step),
+      ariaLabel: `Checkpoint ${step}`,
+      style: { left: share(step - 0.5) },
+      tip,
+    };
+    return h(
+      `a.checkpoint.${state}`,
+      properties,
+      checkpoints.length <= 24 && `${step}`,
+    );
   });
   const { selector, ...summary } = blame.summary;
   const tracks = [
     [h("span.quiet", {}, `Steps 1 to ${last}`), h("div.row", {}, steps)],
     [h("span.quiet", {}, "Checkpoints"), h("div.row.bare", {}, saved)],
   ];
-  const title = h("h3", {}, `Blame for ${worker} `, h("span.quiet", {}, "red is tainted, green is clean"));
-  return h("section.card.blame", {}, title, h("div.rows", {}, tracks), facts(summary));
+  const title = h(
+    "h3",
+    {},
+    `Blame for ${worker} `,
+    h("span.quiet", {}, "red is tainted, green is clean"),
+  );
+  return h(
+    "section.card.blame",
+    {},
+    title,
+    h("div.rows", {}, tracks),
+    facts(summary),
+  );
 }

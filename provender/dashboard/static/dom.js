@@ -38,15 +38,31 @@ const cell = (value) => (value instanceof Node ? value : text(value));
 /** Names and values, without those that are absent. */
 export function facts(values) {
   const present = Object.entries(values).filter(([, value]) => value != null);
-  return h("dl", {}, present.map(([name, value]) => [h("dt", {}, name), h("dd", {}, cell(value))]));
+  return h(
+    "dl",
+    {},
+    present.map(([name, value]) => [
+      h("dt", {}, name),
+      h("dd", {}, cell(value)),
+    ]),
+  );
 }
 
 /** A table whose columns are the first row's keys. */
 export function table(rows) {
   if (!rows.length) return h("p.quiet", {}, "None.");
-  const line = (tag, values) => h("tr", {}, values.map((value) => h(tag, {}, cell(value))));
+  const line = (tag, values) =>
+    h(
+      "tr",
+      {},
+      values.map((value) => h(tag, {}, cell(value))),
+    );
   const body = rows.map((row) => line("td", Object.values(row)));
-  return h("div.scroll", {}, h("table", {}, line("th", Object.keys(rows[0])), body));
+  return h(
+    "div.scroll",
+    {},
+    h("table", {}, line("th", Object.keys(rows[0])), body),
+  );
 }
 
 /** A labelled menu of `[value, label]` pairs. */
@@ -55,24 +71,46 @@ export function menu(label, choices, value, choose) {
     h("option", { value: choice, selected: choice === value }, name),
   );
   const onchange = (event) => choose(event.target.value);
-  return h("label", {}, label, h("select", { onchange, ariaLabel: label }, options));
+  return h(
+    "label",
+    {},
+    label,
+    h("select", { onchange, ariaLabel: label }, options),
+  );
 }
 
-const TONES = { PASS: "good", completed: "good", running: "live", ERROR: "warn" };
+const TONES = {
+  PASS: "good",
+  completed: "good",
+  running: "live",
+  ERROR: "warn",
+};
 
-export const badge = (state, label = state) => h(`span.badge.${TONES[state] ?? "bad"}`, {}, label);
+export const badge = (state, label = state) =>
+  h(`span.badge.${TONES[state] ?? "bad"}`, {}, label);
 
 export const swatch = (colour, ...label) =>
   h("span.key", {}, h("i", { style: { background: colour } }), label);
 
-const PALETTE = ["#3b74e8", "#ec7f2b", "#1fa187", "#a25ddc", "#d9528b", "#2aa9cf", "#b3981f", "#8a6a52"];
+const PALETTE = [
+  "#3b74e8",
+  "#ec7f2b",
+  "#1fa187",
+  "#a25ddc",
+  "#d9528b",
+  "#2aa9cf",
+  "#b3981f",
+  "#8a6a52",
+];
 
-export const colourAt = (index) => PALETTE[index] ?? `hsl(${index * 137.5} 55% 55%)`;
+export const colourAt = (index) =>
+  PALETTE[index] ?? `hsl(${index * 137.5} 55% 55%)`;
 
 export function showTip({ clientX, clientY }, values) {
   const tip = fill(document.querySelector("#tip"), facts(values));
   tip.hidden = false;
-  const place = (at, size, room) => `${Math.max(0, at + size + 24 > room ? at - size - 14 : at + 14)}px`;
+  const place = (at, size, room) =>
+    `${Math.max(0, at + size + 24 > room ? at - size - 14 : at + 14)}px`;
   tip.style.left = place(clientX, tip.offsetWidth, innerWidth);
   tip.style.top = place(clientY, tip.offsetHeight, innerHeight);
 }

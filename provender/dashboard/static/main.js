@@ -34,8 +34,15 @@ function draw() {
 function drawHeader() {
   document.title = `${meta.run} · Provender`;
   Object.assign(find("#name"), { textContent: meta.run, title: meta.path });
-  const step = run.train_step == null ? null : h("span.quiet", {}, `step ${run.train_step}`);
-  show(find("#state"), [run.state, run.train_step], () => run.state && [badge(run.state), step]);
+  const step =
+    run.train_step == null
+      ? null
+      : h("span.quiet", {}, `step ${run.train_step}`);
+  show(
+    find("#state"),
+    [run.state, run.train_step],
+    () => run.state && [badge(run.state), step],
+  );
 }
 
 async function reporting(work) {

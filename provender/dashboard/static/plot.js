@@ -19,22 +19,46 @@ export function plot(node, traces, { range, zoom, xaxis, yaxis, ...layout }) {
   Object.assign(node, { traces, zoom });
   const places = traces.flatMap((trace) => trace.x);
   const [low, high] = range ?? [Math.min(...places), Math.max(...places)];
-  const steps = { dtick: high - low < 8 ? 1 : undefined, tickformat: ",d", showgrid: false };
+  const steps = {
+    dtick: high - low < 8 ? 1 : undefined,
+    tickformat: ",d",
+    showgrid: false,
+  };
   Plotly.react(
     node,
-    traces.map(({ tip, href, ...trace }) => ({ ...trace, hoverinfo: tip ? "none" : "skip" })),
+    traces.map(({ tip, href, ...trace }) => ({
+      ...trace,
+      hoverinfo: tip ? "none" : "skip",
+    })),
     {
       width: node.clientWidth || undefined,
       height: node.clientHeight || undefined,
       margin: { l: 56, r: 12, t: 6, b: 22 },
-      font: { family: "Inter, system-ui, sans-serif", size: 11, color: "#7a8494" },
+      font: {
+        family: "Inter, system-ui, sans-serif",
+        size: 11,
+        color: "#7a8494",
+      },
       paper_bgcolor: "transparent",
       plot_bgcolor: "transparent",
       showlegend: false,
       hovermode: "closest",
       hoverdistance: 40,
-      xaxis: { ...AXIS, ...steps, range, autorange: !range, fixedrange: !zoom, ...xaxis },
-      yaxis: { ...AXIS, nticks: 6, ticklabelstandoff: 4, fixedrange: true, ...yaxis },
+      xaxis: {
+        ...AXIS,
+        ...steps,
+        range,
+        autorange: !range,
+        fixedrange: !zoom,
+        ...xaxis,
+      },
+      yaxis: {
+        ...AXIS,
+        nticks: 6,
+        ticklabelstandoff: 4,
+        fixedrange: true,
+        ...yaxis,
+      },
       ...layout,
     },
     CONFIG,
@@ -50,7 +74,8 @@ function listen(node) {
     Plotly.relayout(node, { width, height: node.clientHeight });
   }).observe(node);
 
-  const ask = (name, { points: [point] }) => node.traces[point.curveNumber][name]?.(point.pointIndex);
+  const ask = (name, { points: [point] }) =>
+    node.traces[point.curveNumber][name]?.(point.pointIndex);
   node.on("plotly_hover", (data) => {
     node.classList.toggle("pointing", Boolean(ask("href", data)));
     showTip(data.event, ask("tip", data));
@@ -63,12 +88,24 @@ function listen(node) {
     const href = ask("href", data);
     if (href) location.assign(href);
   });
-  node.on("plotly_relayout", ({ "xaxis.range[0]": from, "xaxis.range[1]": to }) => {
-    if (from != null && to != null) node.zoom({ from: Math.floor(from), to: Math.ceil(to) });
-  });
+  node.on(
+    "plotly_relayout",
+    ({ "xaxis.range[0]": from, "xaxis.range[1]": to }) => {
+      if (from != null && to != null)
+        node.zoom({ from: Math.floor(from), to: Math.ceil(to) });
+    },
+  );
 }
 
 /** A line from the bottom of a chart to its top. */
 export function rule(x, color, dash) {
-  return { type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line: { color, dash, width: 1.2 } };
+  return {
+    type: "line",
+    x0: x,
+    x1: x,
+    yref: "paper",
+    y0: 0,
+    y1: 1,
+    line: { color, dash, width: 1.2 },
+  };
 }

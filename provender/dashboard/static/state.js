@@ -9,7 +9,9 @@ export function place() {
 }
 
 function search(parameters) {
-  const pairs = Object.entries(parameters).filter(([, value]) => value != null && value !== "");
+  const pairs = Object.entries(parameters).filter(
+    ([, value]) => value != null && value !== "",
+  );
   return pairs.length ? `?${new URLSearchParams(pairs)}` : "";
 }
 
@@ -29,7 +31,9 @@ export function stepLink(policy, step, attempt) {
 export async function get(path, parameters = {}) {
   const reply = await fetch(`api/${path}${search(parameters)}`);
   if (reply.ok) return reply.json();
-  const { error } = await reply.json().catch(() => ({ error: reply.statusText }));
+  const { error } = await reply
+    .json()
+    .catch(() => ({ error: reply.statusText }));
   throw Object.assign(new Error(error), { status: reply.status });
 }
 
@@ -49,7 +53,11 @@ export async function show(node, inputs, render) {
     content = await render();
   } catch (error) {
     turn.inputs = null;
-    content = h(error.status === 404 ? "p.note" : "p.note.bad", {}, error.message);
+    content = h(
+      error.status === 404 ? "p.note" : "p.note.bad",
+      {},
+      error.message,
+    );
   }
   if (panels.get(node) === turn) fill(node, content);
 }
