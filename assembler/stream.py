@@ -118,10 +118,12 @@ def microbatches(
     lineage = contexts.StepLineage(
       step.layout, summary.step, summary.first_batch, config.seq_len
     )
+    # All at once: after each fill, this code would have left the cache.
+    metadata = [lineage.metadata(n) for n in range(summary.microbatches)]
     for number, filled in enumerate(step.layout.microbatches(skip), skip):
       batch = trainer_payload.RLTrainerPayload.from_arrays(
         place(filled),
-        metadata=lineage.metadata(number),
+        metadata=metadata[number],
         step=summary.step,
         ends_step=number + 1 == summary.microbatches,
       )

@@ -6,7 +6,10 @@ import dataclasses
 import numpy as np
 import numpy.typing as npt
 
+import assembler
+
 ROWS = 8
+GROUP = 8
 STEP_SIZES = (512, 4096)
 
 
@@ -21,6 +24,11 @@ class Workload:
   def lengths(self, count: int, seed: int) -> npt.NDArray[np.int64]:
     drawn = self.draw(np.random.default_rng(seed), count)
     return np.clip(drawn, self.shortest, self.seq_len).astype(np.int64)
+
+  def config(self, count: int, **settings) -> assembler.Config:
+    """For steps of `count` trajectories."""
+    settings = {"rows": ROWS, "groups_per_step": count // GROUP} | settings
+    return assembler.Config(seq_len=self.seq_len, **settings)
 
 
 WORKLOADS = {

@@ -55,6 +55,11 @@ def run(arguments: Sequence[str]) -> int:
   if not arguments or arguments[0] in {*_HELP, "help"}:
     print(_overview(), file=sys.stdout if arguments else sys.stderr)
     return 0 if arguments else 2
+  if arguments[0] == "--version":
+    from importlib import metadata
+
+    print(f"provender {metadata.version('provender')}")
+    return 0
   name, *rest = arguments
   try:
     return _run_command(name, rest)

@@ -1,0 +1,20 @@
+"""Runs the named benchmarks, or all of these, each in a process of its own."""
+
+import subprocess
+import sys
+
+_ALL = (
+  "packing",
+  "rows",
+  "devices",
+  "prefixes",
+  "scale",
+  "hosts",
+  "following",
+  "ingest",
+  "dashboard",
+)
+
+for name in sys.argv[1:] or _ALL:
+  print(f"\n== {name}", flush=True)
+  subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

@@ -1,0 +1,33 @@
+"""The pipeline's own stages, without lineage, for timing them alone."""
+
+from assembler import layout
+from assembler.choose import epochs
+from assembler.fill import filler as filler_lib
+from lineage.ledger import checkpoints
+
+
+def choose(store, config):
+  """The selections of a fixed store, from its start."""
+  return epochs.Epochs(store, config, [], checkpoints.Cursor())
+
+
+def plan(selections, config, own_rows=None):
+  """Each step's layout."""
+  filler = None
+  for index, judged, _ in selections:
+    filler = filler or filler_lib.Filler(
+      index.stored_fields,
+      rows=config.rows,
+      seq_len=config.seq_len,
+      pad_id=0,
+      own_rows=own_rows,
+    )
+    members = judged.members(config.loss_aggregation)
+    placements, _ = layout.place(index, judged, config)
+    yield layout.Layout(index, judged.rows, members, placements, filler)
+
+
+def plan_and_fill(selections, config):
+  """Each step's microbatches, with checksums on."""
+  for step in plan(selections, config):
+    yield from step.microbatches()
