@@ -44,6 +44,7 @@ UPDATE = {
   "learning_rate": (float, "Adam's; by default 1e-3 for tiny, or else 1e-6."),
   "clip_epsilon": (float, "How far from 1 the ratio may go unclipped."),
   "max_grad_norm": (float, "The gradient is scaled down to this norm."),
+  "entropy_bonus": (float, "The weight of surprisal in an advantage."),
 }
 
 Table = Mapping[str, tuple[type, str]]

@@ -54,22 +54,26 @@ def define_flags(parser: flags.FlagValues) -> None:
     '[{"updates": 10}, {"updates": 5, "length": 6, "delay": 0.1}].',
     parser,
   )
-  job_flags.define(parser, job_flags.UPDATE, settings.Learner)
+  job_flags.define(parser, job_flags.UPDATE, plan_lib.LEARNER)
   job_flags.define_job(parser, **plan_lib.CONFIG)
 
 
-def run(options: flags.FlagValues) -> report.Report:
-  """Runs the whole fleet, or one role."""
+def plan_from_flags(options: flags.FlagValues) -> plan_lib.Plan:
+  """The inverse of `Plan.flags`."""
   schedule = job_flags.values(options, _SCHEDULE)
   if options.phases is not None:
     schedule["phases"] = task.parse_phases(options.phases)
-  plan = plan_lib.Plan(
+  return plan_lib.Plan(
     job=job_flags.job(options, f"{options.run_dir}/store"),
     learner=settings.Learner(**job_flags.values(options, job_flags.UPDATE)),
     schedule=task.Schedule(**schedule),
     **job_flags.values(options, _PLAN),
   )
-  gate = job_flags.gate(options)
+
+
+def run(options: flags.FlagValues) -> report.Report:
+  """Runs the whole fleet, or one role."""
+  plan, gate = plan_from_flags(options), job_flags.gate(options)
   for name, role in (("policy", "trainer"), ("worker_index", "rollout")):
     if options[name].present and options.role != role:
       raise errors.InputError(f"--{name} needs --role={role}")

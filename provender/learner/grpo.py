@@ -84,8 +84,9 @@ class Learner:
       old = jax.lax.stop_gradient(own)
     ratio = jnp.exp(jnp.clip(own - old, -_MAX_LOG_RATIO, _MAX_LOG_RATIO))
     epsilon = self._options.clip_epsilon
-    plain = -batch.advantages * ratio
-    clipped = -batch.advantages * jnp.clip(ratio, 1 - epsilon, 1 + epsilon)
+    advantages = batch.advantages - self._options.entropy_bonus * old
+    plain = -advantages * ratio
+    clipped = -advantages * jnp.clip(ratio, 1 - epsilon, 1 + epsilon)
     losses = batch.loss_weights * jnp.where(clipped > plain, clipped, plain)
     sums = {
       "loss": losses.sum(),

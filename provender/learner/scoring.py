@@ -78,7 +78,7 @@ def score(
   """
   source = payloads.Store(store)
   has_logprobs = fields.LOGPROBS in source.require_shards()[0].columns
-  index = source.index(["id", "worker", "sequence_lengths", "sampled_tokens"])
+  index = source.index(["sequence_lengths", "sampled_tokens"])
   sampled = pc.sum(index["sampled_tokens"]).as_py()
   if not has_logprobs or not sampled:
     raise errors.InputError(
@@ -113,9 +113,9 @@ def score(
   by_worker: dict[str, _Differences] = collections.defaultdict(_Differences)
   sharding = cluster.batch_sharding(devices)
   with iter(assembler.Pipeline(source, config, sharding=sharding)) as batches:
-    # The first batch fixes which trajectories a growing store counts as having.
     worker_of: dict[str, str | None] = {}
     for batch in batches:
+      # Read after the pipeline has read the store, which may be growing.
       worker_of = worker_of or _workers(source)
       forwarded += int(np.count_nonzero(np.asarray(batch.segment_ids)))
       found = assembler.unpack(batch, differences(weights, batch))

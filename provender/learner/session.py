@@ -208,8 +208,8 @@ def _require_same_learner(job: settings.Job, now: Mapping[str, Any]) -> None:
   before = recorded_learner(job)
   if before is None:
     return
-  names = [name for name in now if before.get(name) != now[name]]
-  if now.get("model_digest") and "model_digest" not in names:
+  names = [name for name in now if before.get(name, now[name]) != now[name]]
+  if before.get("model_digest", "") == now.get("model_digest"):
     names = [name for name in names if name != "model"]  # It has only moved.
   elif "model" in names:
     names = ["model"]

@@ -89,6 +89,8 @@ class Learner:
     learning_rate: Adam's; by default 1e-3 for `tiny` and 1e-6 for others.
     clip_epsilon: The probability ratio is clipped to 1 plus or minus this.
     max_grad_norm: The gradient is scaled down to this global norm.
+    entropy_bonus: This times a token's surprisal is added to its advantage,
+      which keeps a policy exploring.
     vocab_size: Of `tiny`; by default it is fitted to the store.
   """
 
@@ -96,6 +98,7 @@ class Learner:
   learning_rate: float | None = None
   clip_epsilon: float = 0.2
   max_grad_norm: float = 1.0
+  entropy_bonus: float = 0.0
   vocab_size: int | None = None
 
   def __post_init__(self) -> None:
@@ -104,6 +107,7 @@ class Learner:
       object.__setattr__(self, "learning_rate", rate)
     require_at_least(0, learning_rate=self.learning_rate)
     require_at_least(0, clip_epsilon=self.clip_epsilon)
+    require_at_least(0, entropy_bonus=self.entropy_bonus)
     require_at_least(1e-12, max_grad_norm=self.max_grad_norm)
     require_at_least(2, vocab_size=self.vocab_size)
     if self.vocab_size and self.model != TINY:

@@ -13,13 +13,15 @@ from provender.live import task
 
 # With these, the 128 rollouts of a step fill one microbatch.
 CONFIG = {
-  "seq_len": 72,
+  "seq_len": 56,
   "rows": 16,
   "groups_per_step": 16,
   "follow": True,
   "group_size": 8,
   "max_staleness": 1,
 }
+# Without the bonus, the policy settles before it has found every letter.
+LEARNER = settings.Learner(entropy_bonus=0.2)
 _NOT_FLAGS = {
   *("job", "learner", "schedule", "config", "cluster"),
   *("store", "policy", "model", "vocab_size"),
@@ -40,9 +42,7 @@ class Plan:
   """
 
   job: settings.Job
-  learner: settings.Learner = dataclasses.field(
-    default_factory=settings.Learner
-  )
+  learner: settings.Learner = LEARNER
   schedule: task.Schedule = dataclasses.field(default_factory=task.Schedule)
   policies: Sequence[str] = ()
   groups_per_task: int = 8
@@ -97,6 +97,8 @@ class Plan:
     values = {**vars(self), **vars(job), **vars(job.cluster)}
     values |= {**vars(job.config), **vars(self.learner), **vars(self.schedule)}
     values["phases"] = json.dumps([vars(p) for p in self.schedule.phases])
+    if job.config.max_staleness is None:  # A flag cannot unset a default.
+      values["max_staleness"] = 2**31 - 1
     axes = (job.cluster.mesh or {}).items()
     values["mesh"] = ",".join(f"{axis}={size}" for axis, size in axes) or None
     for name in ("policies", "exclude_workers"):

@@ -88,14 +88,14 @@ class _Server:
 
   def _choose_name(self, live: publishing.Publication) -> None:
     """A quarantine bars a name for good, so its worker takes another."""
-    if self._name in live.config["exclude_workers"]:
-      raise errors.InputError(
-        f"{self._name} is in exclude_workers; give another worker_index"
-      )
     while self._name in live.barred_workers:
       renamed = f"{self._name}-r{live.generation}"
       _log.warning("%s is quarantined; going on as %s", self._name, renamed)
       self._name = renamed
+    if self._name in live.config["exclude_workers"]:
+      raise errors.InputError(
+        f"{self._name} is in exclude_workers; give another worker_index"
+      )
 
   def _sample(
     self, weights: llama.Weights, works: Sequence[task.Work], group_size: int

@@ -69,7 +69,7 @@ class Schedule:
     phases: They follow each other from update 1, and then repeat.
   """
 
-  length: int = 4
+  length: int = 3
   split: str = "train"
   phases: Sequence[Phase] = (Phase(),)
 
