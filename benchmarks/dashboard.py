@@ -66,10 +66,12 @@ def main() -> None:
     size = pathlib.Path(run, "metrics/metrics.jsonl").stat().st_size
     began = time.perf_counter()
     server = dashboard.Server(run)
-    print(f"loaded {size / 1e6:.0f} MB in {time.perf_counter() - began:.1f} s")
     thread = threading.Thread(target=server.serve)
     thread.start()
     try:
+      urllib.request.urlopen(f"{server.url}api/meta").close()
+      took = time.perf_counter() - began
+      print(f"{size / 1e6:.0f} MB loaded, and a first reply, in {took:.1f} s")
       measure(server.url, logger)
     finally:
       server.stop()

@@ -48,7 +48,11 @@ export function drawBlame(worker, blame, { last_step, checkpoints }) {
     "h3",
     {},
     `Blame for ${worker} `,
-    h("span.quiet", {}, "red is tainted, green is clean"),
+    h(
+      "span.quiet",
+      {},
+      "red is tainted and green is clean; below, other workers' segments are thin",
+    ),
   );
   return h(
     "section.card.blame",

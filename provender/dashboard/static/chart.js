@@ -9,7 +9,7 @@ export const colourOf = (policy, meta) =>
     policy == null ? meta.policies.length : meta.policies.indexOf(policy),
   );
 
-/** Whether its steps are the ledger's. An evaluator may count in its own way. */
+/** Whether its steps are the ledger's. An evaluator may count otherwise. */
 const countsUpdates = ({ step_key }) =>
   /^step$|(^|\/)train\/step$/.test(step_key);
 
@@ -89,10 +89,10 @@ function line(curve, lost) {
   return {
     x,
     y,
-    mode: x.length > 40 ? "lines" : "lines+markers",
+    mode: curve.x.length > 40 && x.length > 1 ? "lines" : "lines+markers",
     line: { color, width: x.length > 400 ? 1 : 1.6 },
     marker: { color, size: 4 },
-    opacity: lost ? 0.6 : 1,
+    opacity: lost ? 0.7 : 1,
     tip: (i) => ({
       [curve.key]: value(y[i]),
       [curve.step_key]: x[i],
@@ -111,7 +111,7 @@ function resumeRules(curve, resumes) {
   return own.map(({ step }) => rule(step, curve.colour, "dot"));
 }
 
-/** Checkpoints along the bottom edge, and values that are not finite along the top. */
+/** Checkpoints along the bottom, and non-finite values along the top. */
 function flags(curve, checkpoints, lift) {
   const own = checkpoints.filter(
     ({ policy }) =>

@@ -1,6 +1,6 @@
 // Builds the page from text. Nothing here, or in any view, parses markup.
 
-/** An element. Strings among `children` become text; absent ones are skipped. */
+/** An element, named as in `p.note`. Strings among `children` become text. */
 export function h(name, properties = {}, ...children) {
   const [tag, ...classes] = name.split(".");
   const { style, tip, ...rest } = properties;
@@ -65,18 +65,15 @@ export function table(rows) {
   );
 }
 
-/** A labelled menu of `[value, label]` pairs. */
-export function menu(label, choices, value, choose) {
-  const options = choices.map(([choice, name]) =>
-    h("option", { value: choice, selected: choice === value }, name),
+/** A labelled menu of names. `none` is the label of an empty first choice. */
+export function menu(label, names, chosen, choose, none) {
+  const options = names.map((value) =>
+    h("option", { value, selected: value === chosen }, value),
   );
+  const empty = none && h("option", { value: "" }, none);
   const onchange = (event) => choose(event.target.value);
-  return h(
-    "label",
-    {},
-    label,
-    h("select", { onchange, ariaLabel: label }, options),
-  );
+  const select = h("select", { onchange, ariaLabel: label }, empty, options);
+  return h("label", {}, label, select);
 }
 
 const TONES = {
@@ -101,6 +98,10 @@ const PALETTE = [
   "#2aa9cf",
   "#b3981f",
   "#8a6a52",
+  "#7cb342",
+  "#5145b5",
+  "#c2452d",
+  "#54738c",
 ];
 
 export const colourAt = (index) =>

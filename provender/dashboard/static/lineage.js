@@ -7,119 +7,85 @@ import { get, go, here, show } from "./state.js";
 import { COLOURINGS, drawStep } from "./step.js";
 import { drawTrajectory } from "./trajectory.js";
 
+const HINT = "Click a segment to see its trajectory, tokens and source.";
+
 export function lineageView(root) {
-  const [toolbar, blame, batches, detail] = [
-    h("div.toolbar"),
-    h("div"),
-    h("div"),
-    h("section.card.trajectory"),
-  ];
+  const toolbar = h("div.toolbar");
+  const [top, batches] = [h("div"), h("div")];
+  const detail = h("section.card.trajectory");
   const loss = chartCard("train/loss");
   const body = h("div.split", {}, batches, h("aside", {}, detail, loss.card));
-  fill(root, toolbar, blame, body);
+  fill(root, toolbar, top, body);
 
   let newest, cached;
   return async (at, meta) => {
     const policy = at.policy ?? meta.policies[0];
     const turn = (newest = get("lineage", { policy }).catch((error) => error));
     const ledger = await turn;
-    if (turn !== newest) return;
+    if (turn !== newest || !root.isConnected) return;
     body.hidden = ledger instanceof Error;
     if (body.hidden) {
       show(toolbar, [policy, meta.policies], () => policyMenu(policy, meta));
-      return show(blame, ledger.message, () => Promise.reject(ledger));
+      return show(top, ledger.message, () => Promise.reject(ledger));
     }
     // The URL names the step at once, so that it shows others the same thing.
-    if (!at.step && ledger.last_step)
+    if (!at.step && ledger.last_step) {
       return location.replace(here({ policy, step: ledger.last_step }));
+    }
 
     const { attempt, worker, trajectory, colour = "worker" } = at;
     const step = Number(at.step ?? 1);
     const wanted = JSON.stringify([policy, step, attempt, ledger.revision]);
-    if (cached?.wanted !== wanted)
-      cached = {
-        wanted,
-        reply: get("lineage/step", { policy, step, attempt }),
-      };
+    if (cached?.wanted !== wanted) {
+      const reply = get("lineage/step", { policy, step, attempt });
+      reply.catch(() => (cached = null));
+      cached = { wanted, reply };
+    }
     const { reply } = cached;
-    reply.catch(() => (cached = null));
+    const choices = [policy, step, colour, worker];
 
-    const columns = meta.columns.filter(
-      (column) =>
-        column.name === "train/loss" && column.policy === (policy ?? null),
-    );
-    const marks = {
-      resumes: [],
-      checkpoints: ledger.checkpoints.map((saved) => ({
-        policy: null,
-        step: saved,
-      })),
-    };
-    loss.card.hidden = !columns.length;
     await Promise.all([
-      show(
-        toolbar,
-        [policy, step, colour, worker, ledger.workers, meta.policies],
-        () => [
-          policyMenu(policy, meta),
-          stepper(step),
-          menu(
-            "Colour by",
-            COLOURINGS.map((name) => [name, name]),
-            colour,
-            (colour) => go({ colour }),
-          ),
-          menu(
-            "Blame",
-            [["", "no worker"], ...ledger.workers.map((name) => [name, name])],
-            worker,
-            (worker) => go({ worker }),
-          ),
-        ],
-      ),
-      show(batches, [wanted, colour, worker, trajectory], async () =>
+      show(toolbar, [choices, ledger.workers, meta.policies], () => [
+        policyMenu(policy, meta),
+        stepper(step),
+        menu("Colour by", COLOURINGS, colour, (colour) => go({ colour })),
+        menu("Blame", ledger.workers, worker, (w) => go({ worker: w }), "none"),
+      ]),
+      show(batches, [choices, wanted, trajectory], async () =>
         drawStep(await reply, ledger, { colour, worker, trajectory }),
       ),
-      show(
-        blame,
-        [policy, worker, colour, ledger],
-        async () =>
-          worker &&
-          drawBlame(
-            worker,
-            await get("lineage/blame", { policy, worker }),
-            ledger,
-          ),
-      ),
-      show(detail, [policy, trajectory, step, attempt], async () => {
-        if (!trajectory)
-          return h(
-            "p.quiet",
-            {},
-            "Click a segment to see its trajectory, tokens and source.",
-          );
-        return drawTrajectory(
-          await get("lineage/trajectory", { policy, id: trajectory }),
-          await reply.catch(() => null),
-        );
+      show(top, [policy, worker, colour, ledger], async () => {
+        if (!worker) return null;
+        const blame = await get("lineage/blame", { policy, worker });
+        return drawBlame(worker, blame, ledger);
       }),
-      columns.length && loss.draw(columns, meta, { marks, step }),
+      show(detail, [policy, trajectory, step, attempt], async () => {
+        if (!trajectory) return h("p.quiet", {}, HINT);
+        const item = await get("lineage/trajectory", {
+          policy,
+          id: trajectory,
+        });
+        return drawTrajectory(item, await reply.catch(() => null));
+      }),
+      drawLoss(loss, meta, ledger, policy ?? null, step),
     ]);
   };
 }
 
-function policyMenu(policy, { policies }) {
-  const choose = (name) =>
-    go({ policy: name, attempt: null, trajectory: null });
-  return (
-    policies.length > 0 &&
-    menu(
-      "Policy",
-      policies.map((name) => [name, name]),
-      policy,
-      choose,
-    )
+/** The policy's loss with this step marked, to go to another by. */
+function drawLoss({ card, draw }, meta, ledger, policy, step) {
+  const columns = meta.columns.filter(
+    (column) => column.name === "train/loss" && column.policy === policy,
   );
+  const checkpoints = ledger.checkpoints.map((step) => ({ policy, step }));
+  card.hidden = !columns.length;
+  if (card.hidden) return;
+  return draw(columns, meta, { marks: { resumes: [], checkpoints }, step });
+}
+
+function policyMenu(policy, { policies }) {
+  const choose = (policy) => go({ policy, attempt: null, trajectory: null });
+  return policies.length > 0 && menu("Policy", policies, policy, choose);
 }
 
 function stepper(step) {

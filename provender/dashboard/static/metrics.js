@@ -1,9 +1,11 @@
 // The Metrics view: verdicts, where the trainers waited, and a chart a metric.
 
-import { chartCard, colourOf, getMarks } from "./chart.js";
-import { badge, count, fill, h, swatch, text } from "./dom.js";
-import { GREY, plot } from "./plot.js";
-import { get, go, here, show, stepLink } from "./state.js";
+import { chartCard, getMarks } from "./chart.js";
+import { count, fill, h, swatch } from "./dom.js";
+import { GREY } from "./plot.js";
+import { get, go, here, show } from "./state.js";
+import { stripsCard } from "./strips.js";
+import { drawVerdicts } from "./verdicts.js";
 
 // These names and groups come first, in this order.
 const LEADING = [
@@ -75,7 +77,8 @@ export function metricsView(root) {
     );
     const byName = Map.groupBy(matching, (column) => column.name);
     const names = [...byName.keys()].sort(
-      (a, b) => rank(a) - rank(b) || a.localeCompare(b),
+      (a, b) =>
+        rank(a) - rank(b) || a.localeCompare(b, "en", { numeric: true }),
     );
     for (const name of names) {
       if (!charts.has(name)) charts.set(name, chartCard(name));
@@ -143,136 +146,4 @@ function problemNotes({ problems, problem_count }, marks) {
     marks.problem &&
       h("p.note.bad", {}, `Checkpoints are not marked: ${marks.problem}`),
   ];
-}
-
-/** A badge for each check of each policy, and the words of those that did not pass. */
-function drawVerdicts(verdicts) {
-  const policies = [...Map.groupBy(verdicts, (verdict) => verdict.policy)].map(
-    ([policy, own]) => {
-      const badges = [...Map.groupBy(own, (verdict) => verdict.check)].map(
-        ([check, all]) => {
-          const status = ["FAIL", "ERROR", "PASS"].find((worst) =>
-            all.some((verdict) => verdict.status === worst),
-          );
-          const title = all.map((verdict) => verdict.message).join("\n");
-          return Object.assign(
-            badge(
-              status,
-              `${{ PASS: "✓", FAIL: "✕", ERROR: "?" }[status]} ${check}`,
-            ),
-            { title },
-          );
-        },
-      );
-      return h("span.policy", {}, policy && h("b", {}, policy), badges);
-    },
-  );
-  const failures = verdicts
-    .filter(({ status }) => status !== "PASS")
-    .map(({ status, check, policy, step, message }) => {
-      const way =
-        step != null &&
-        h("a", { href: stepLink(policy, step) }, `Open step ${step}`);
-      const name = h(
-        "b",
-        {},
-        `${status} ${check}${policy ? ` [${policy}]` : ""}`,
-      );
-      return h(
-        status === "FAIL" ? "p.note.bad" : "p.note.warn",
-        {},
-        name,
-        ` ${message} `,
-        way,
-      );
-    });
-  return [
-    h("div.toolbar", {}, h("h2", {}, "Checks"), policies),
-    h("div.failures", {}, failures),
-  ];
-}
-
-/** For each policy a bar a step, as high as the share of it spent waiting for data. */
-function stripsCard() {
-  const rows = h("div");
-  const title = h(
-    "h3",
-    {},
-    "Trainer bubbles ",
-    h("span.quiet", {}, "the share of each step spent waiting for data"),
-  );
-  const card = h("section.card", { hidden: true }, title, rows);
-  const strips = new Map();
-
-  function draw(meta, range, zoom) {
-    return show(rows, [meta.revision, range], async () => {
-      const { bubbles, totals } = await get("timeline/bubbles", {
-        from: range?.[0],
-        to: range?.[1],
-      });
-      card.hidden = !totals.length;
-      const steps = bubbles.map(({ step }) => step);
-      const [low, high] = range ?? [Math.min(...steps), Math.max(...steps)];
-      return totals.map(({ policy, step_time, wait_time }, i) => {
-        if (!strips.has(policy)) strips.set(policy, h("div.plot"));
-        const [area, colour, last] = [
-          strips.get(policy),
-          colourOf(policy, meta),
-          i === totals.length - 1,
-        ];
-        const own = bubbles.filter((bubble) => bubble.policy === policy);
-        area.style.height = last ? "52px" : "34px";
-        plot(area, [bars(own, colour, (high - low + 1) / own.length)], {
-          range: [low - 0.5, high + 0.5],
-          zoom,
-          margin: { l: 4, r: 14, t: 2, b: last ? 20 : 2 },
-          plot_bgcolor: "#8892a21a",
-          hovermode: "x",
-          xaxis: { showticklabels: last },
-          yaxis: { range: [0, 1], visible: false },
-        });
-        const share =
-          wait_time == null
-            ? "no waits logged"
-            : `waited ${percent(wait_time / step_time)} of ${duration(step_time)}`;
-        const label = h(
-          "div",
-          {},
-          swatch(colour, h("b", {}, policy ?? "trainer")),
-          h("div.quiet", {}, share),
-        );
-        return h("div.strip", { ariaLabel: policy }, label, area);
-      });
-    });
-  }
-  return { card, draw };
-}
-
-function bars(bubbles, color, spacing) {
-  return {
-    type: "bar",
-    x: bubbles.map(({ step }) => step),
-    y: bubbles.map(({ wait_ratio }) => wait_ratio),
-    width: bubbles.length > 300 ? spacing : 0.86,
-    marker: { color, line: { width: 0 } },
-    tip(i) {
-      const { policy, step, step_time, wait_ratio } = bubbles[i];
-      return {
-        policy,
-        step,
-        took: duration(step_time),
-        waited: percent(wait_ratio),
-      };
-    },
-    href: (i) => stepLink(bubbles[i].policy, bubbles[i].step),
-  };
-}
-
-const percent = (share) =>
-  Number.isFinite(share) ? `${Math.round(100 * share)}%` : "–";
-
-function duration(seconds) {
-  const [size, unit] =
-    seconds >= 7200 ? [3600, "h"] : seconds >= 120 ? [60, "min"] : [1, "s"];
-  return `${text(Number((seconds / size).toPrecision(3)))} ${unit}`;
 }

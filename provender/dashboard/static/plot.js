@@ -1,5 +1,5 @@
 // The one place that calls Plotly. It reads markup in its titles, legends and
-// hovers, so it is given only numbers and colours, and the page draws the words.
+// hovers, so it gets only numbers and colours, and the page draws the words.
 
 import { hideTip, showTip } from "./dom.js";
 

@@ -40,13 +40,9 @@ export function runView(root) {
       async () => {
         const reply = await get("run/events", { shard, type });
         const shards = run.processes.map((process) => process.shard);
-        const choices = (names) => [
-          ["", "all"],
-          ...names.map((name) => [name, name]),
-        ];
         show(filters, [shard, type, shards, reply.types], () => [
-          menu("Process", choices(shards), shard, (shard) => go({ shard })),
-          menu("Type", choices(reply.types), type, (type) => go({ type })),
+          menu("Process", shards, shard, (shard) => go({ shard }), "all"),
+          menu("Type", reply.types, type, (type) => go({ type }), "all"),
         ]);
         return [
           h(

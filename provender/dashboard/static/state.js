@@ -1,4 +1,4 @@
-// What the page knows: its place, which is all in the URL, and the server's replies.
+// The page's place, which is all in the URL, and the server's replies.
 
 import { fill, h } from "./dom.js";
 
@@ -22,7 +22,7 @@ export const here = (changes) => link({ ...place(), ...changes });
 
 export const go = (changes) => location.assign(here(changes));
 
-/** A link to a step's lineage. From within that view, it keeps the colours and the blame. */
+/** A link to a step's lineage, which keeps the colouring and the blame. */
 export function stepLink(policy, step, attempt) {
   const { colour, worker } = place();
   return link({ view: "lineage", policy, step, attempt, colour, worker });

@@ -25,12 +25,10 @@ export function drawStep(step, ledger, { colour, worker, trajectory }) {
     const [left, width] = [offset, length].map(
       (tokens) => `${(100 * tokens) / step.seq_len}%`,
     );
-    const faint = worker && segment.worker !== worker;
-    const background = `color-mix(in srgb, ${scale.paint(segment)} ${faint ? 22 : 100}%, var(--card))`;
     const node = h("a.segment", {
       href: here({ trajectory: id }),
       ariaLabel: id,
-      style: { left, width, background },
+      style: { left, width, backgroundColor: scale.paint(segment) },
       tip: () => ({
         trajectory: id,
         worker: segment.worker,
@@ -41,6 +39,7 @@ export function drawStep(step, ledger, { colour, worker, trajectory }) {
       }),
     });
     node.classList.toggle("chosen", id === trajectory);
+    node.classList.toggle("other", !!worker && segment.worker !== worker);
     return node;
   }
 
@@ -103,7 +102,7 @@ function dropped(members) {
   );
 }
 
-/** A worker has the same colour in every step, and not that of the first policies. */
+/** A worker keeps its colour from step to step. The first two are policies'. */
 function byWorker(segments, workers) {
   const colour = (worker) =>
     worker == null ? GREY : colourAt(2 + workers.indexOf(worker));
