@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 import dataclasses
+import logging
+import sys
 from typing import Any
 
 from absl import flags
@@ -112,6 +114,20 @@ def job(options: flags.FlagValues, store: str) -> settings.Job:
 def gate(options: flags.FlagValues) -> checks.Gate | None:
   """The gate of `--ci_checks`. Making it first finds a typo before the run."""
   return None if options.ci_checks is None else checks.Gate(options.ci_checks)
+
+
+def quiet_failed_saves() -> None:
+  """Leaves a failed save, as on a full disk, to the one error that it raises.
+
+  Orbax's threads also log its traceback, and every write that was in flight
+  adds another, as its task is dropped or finds its event loop closed.
+  """
+  for name in ("absl", "asyncio"):
+    logging.getLogger(name).addFilter(lambda record: not record.exc_info)
+  usual = sys.unraisablehook
+  sys.unraisablehook = lambda lost: (
+    None if str(lost.exc_value) == "Event loop is closed" else usual(lost)
+  )
 
 
 def conclude(

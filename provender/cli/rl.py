@@ -97,6 +97,7 @@ def _play(
   if options.role == "trainer":
     from provender.live import trainer
 
+    job_flags.quiet_failed_saves()
     return trainer.train(plan, options.policy, stop)
   if options.role == "rollout":
     from provender.live import rollout
