@@ -81,6 +81,8 @@ def _attest(paths: _Paths) -> report.Report:
   folder, name = documents.place(paths.capabilities)
   folder.replace(name, documents.encode(attestation))
   pins = runner.runtime(manifest).pins
+  if reason := capabilities.why_void(manifest, attestation):
+    report.warn(f"warning: nothing is supported yet: {reason}")
   return report.Report(
     {**msgspec.to_builtins(attestation), "pins": pins},
     [f"Wrote {paths.capabilities}. The pins here are:", report.facts(pins)],

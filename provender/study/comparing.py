@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Iterator, Mapping, Sequence
+import itertools
 import math
 import statistics
 from typing import Any
@@ -14,7 +15,8 @@ from provender.study import schema
 
 LAYERS = ("execution", "correctness", "quality", "benefit")
 
-# One variant's result for each seed of a scenario, in the matrix's order.
+# One variant's items, or their results, for each seed of a scenario.
+_Cell = Sequence[matrix.Item]
 _Results = Sequence[judging.Result]
 
 
@@ -54,9 +56,7 @@ def benefit(
   mean = statistics.fmean(logs)
   found = {"speedup": math.exp(mean), "interval": None, "speedups": speedups}
   if count < evaluation.min_seeds:
-    reason = (
-      f"the seeds number {count}, and min_seeds is {evaluation.min_seeds}"
-    )
+    reason = f"min_seeds is {evaluation.min_seeds} and it has {count}"
     return {"status": "insufficient", "reason": reason, **found}
 
   from scipy import special  # It takes a while to import.
@@ -77,46 +77,54 @@ def benefit(
 
 def _layers(
   evaluation: schema.Evaluation,
-  own: Sequence[matrix.Item],
-  fixed: Mapping[str, Sequence[matrix.Item]],
+  own: _Cell,
+  fixed: Mapping[str, _Cell],
   results: Mapping[str, judging.Result],
 ) -> dict[str, Any]:
-  layers: dict[str, Any] = {"baseline": None}
-  # Which fixed split is best is known only once they have all run.
-  needed = [*own, *(item for cell in fixed.values() for item in cell)]
-  absent = [item.id for item in needed if item.id not in results]
+  execution = _execution(own, fixed, results)
+  if not execution.passed:
+    return {"baseline": None, **_stopped(execution)}
+  sides = {name: [results[i.id] for i in cell] for name, cell in fixed.items()}
+  best = min(sides, key=lambda n: statistics.geometric_mean(_times(sides[n])))
+  arm, baseline = [results[item.id] for item in own], sides[best]
+  correctness = _joint("correctness", [*arm, *baseline])
+  if correctness.passed:
+    correctness = judging.verdict(list(_unpaired(arm, baseline)))
+  if not correctness.passed:
+    return {"baseline": best, **_stopped(execution, correctness)}
+  quality = _quality(evaluation, arm, baseline)
+  layers = {"baseline": best, **_stopped(execution, correctness, quality)}
+  if quality.passed:
+    pairs = zip(_times(baseline), _times(arm), strict=True)
+    layers["benefit"] = benefit(evaluation, [old / new for old, new in pairs])
+  return layers
+
+
+def _stopped(*verdicts: judging.Verdict) -> dict[str, Any]:
+  """The lowest layers' verdicts, with those above them not judged."""
+  waived = judging.waived(LAYERS[len(verdicts) - 1])
+  lower = itertools.zip_longest(LAYERS[:-1], verdicts, fillvalue=waived)
+  return {
+    **msgspec.to_builtins(dict(lower)),
+    "benefit": _unjudged(waived.reason),
+  }
+
+
+def _execution(
+  own: _Cell, fixed: Mapping[str, _Cell], results: Mapping[str, judging.Result]
+) -> judging.Verdict:
+  """Which fixed split is best is known only once they have all run."""
   if not fixed:
-    verdict = judging.Verdict("not_judged", "no fixed split can run")
-  elif absent:
+    return judging.Verdict("not_judged", "no fixed split can run")
+  needed = [item.id for item in itertools.chain(own, *fixed.values())]
+  if absent := [name for name in needed if name not in results]:
     more = f" and {len(absent) - 1} more" if absent[1:] else ""
-    verdict = judging.Verdict("not_judged", f"no result for {absent[0]}{more}")
-  else:
-    verdict = _joint("execution", [results[item.id] for item in needed])
-  layers["execution"] = msgspec.to_builtins(verdict)
-  if verdict.passed:
-    times = {
-      name: [results[item.id].seconds or math.nan for item in cell]
-      for name, cell in fixed.items()
-    }
-    best = min(times, key=lambda name: statistics.geometric_mean(times[name]))
-    arm, baseline = ([results[i.id] for i in c] for c in (own, fixed[best]))
-    verdict = _joint("correctness", [*arm, *baseline])
-    if verdict.passed:
-      verdict = judging.verdict(list(_unpaired(arm, baseline)))
-    layers |= {"baseline": best, "correctness": msgspec.to_builtins(verdict)}
-  if verdict.passed:
-    verdict = _quality(evaluation, arm, baseline)
-    layers["quality"] = msgspec.to_builtins(verdict)
-  if verdict.passed:
-    speedups = [
-      seconds / (result.seconds or math.nan)
-      for seconds, result in zip(times[best], arm, strict=True)
-    ]
-    return layers | {"benefit": benefit(evaluation, speedups)}
-  waived = judging.waived(LAYERS[len(layers) - 2])
-  for layer in LAYERS[:-1]:
-    layers.setdefault(layer, msgspec.to_builtins(waived))
-  return layers | {"benefit": _unjudged(waived.reason)}
+    return judging.Verdict("not_judged", f"no result for {absent[0]}{more}")
+  return _joint("execution", [results[name] for name in needed])
+
+
+def _times(results: _Results) -> list[float]:
+  return [result.seconds or math.nan for result in results]
 
 
 def _joint(layer: str, results: _Results) -> judging.Verdict:

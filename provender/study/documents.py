@@ -27,7 +27,7 @@ def place(path: files.Location) -> tuple[files.Folder, str]:
 
 def encode(value: Any) -> bytes:
   """Indented JSON, in the order of the fields."""
-  return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
+  return json.dumps(msgspec.to_builtins(value), indent=2).encode() + b"\n"
 
 
 def decode(data: bytes, kind: type[_R], where: str) -> _R:

@@ -72,7 +72,8 @@ def report(
     ],
   }
   archive.folder.replace("summary.json", documents.encode(summary))
-  archive.folder.replace("report.md", "\n".join(_page(summary)).encode())
+  page = "\n".join(_page(summary)).encode(errors="backslashreplace")
+  archive.folder.replace("report.md", page)
   archive.folder.replace("plot.svg", plot.draw(summary))
   return summary
 
@@ -88,6 +89,8 @@ def findings(summary: _Row) -> Iterator[str]:
   done -= len(missing)
   state = "complete" if summary["complete"] else "incomplete"
   yield f"The matrix is {state}: {done} of its {len(items)} items have run."
+  if any(i["id"] in missing and not i["reason"] for i in items):
+    yield "`provender study run` goes on with those that are supported."
   reasons = (item["reason"] for item in items if not item["result"])
   for reason in dict.fromkeys(filter(None, reasons)):
     yield f"Some items cannot run: {reason}."

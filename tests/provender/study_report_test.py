@@ -164,6 +164,7 @@ DAMAGE = {
   "index.json is missing": lambda a: (a / "evidence-index.json").unlink(),
   "index.json: Expecting": lambda a: (a / "evidence-index.json").write_text(""),
   ".hidden is extra": lambda a: (a / "run/.hidden").write_text(""),
+  "dcff is extra": lambda a: (a / "\udcff").write_text(""),
   "link is extra": lambda a: (a / "link").symlink_to("run"),
   "notes is extra": lambda a: (a.parent / "notes").write_text(""),
   "attempt-1 is missing": lambda a: a.rename(a.with_name("attempt-2")),
