@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 import contextlib
+import dataclasses
 import fcntl
 import hashlib
 from importlib import metadata
@@ -205,7 +206,9 @@ def _plan(trial: runner.Trial, run_dir: files.Folder) -> plan_lib.Plan:
       keep=1,
       cluster=settings.Cluster(mesh={"data": devices}),
     ),
-    learner=settings.Learner(learning_rate=profile.learning_rate),
+    learner=dataclasses.replace(
+      plan_lib.LEARNER, learning_rate=profile.learning_rate
+    ),
     schedule=task.Schedule(
       length=trial.loads[0].length, split=trial.split, phases=phases
     ),
