@@ -51,6 +51,7 @@ class Attempt:
     attempts: The run's attempts, once this one has started.
     cursor: The last step that was handed over whole.
     microbatch: How many microbatches of the next step have been handed over.
+    checkpoint_folder: Where checkpoints will go, if that is known at the start.
     ended: Whether the stream has run out.
   """
 
@@ -60,7 +61,9 @@ class Attempt:
     self.attempts = attempts.Attempts("")
     self.cursor = checkpoints.Cursor()
     self.microbatch = 0
+    self.checkpoint_folder: files.Folder | None = None
     self.ended = False
+    self._in_hand: stream.Ready | None = None
     self._settings = settings
     self._metrics: telemetry.MetricsLogger | None = None
     self._waited = 0.0
@@ -118,24 +121,25 @@ class Attempt:
     """Hands over a microbatch, and records its step if that is now whole."""
     began = time.perf_counter()
     try:
-      batch, step = self._batches.get()
+      # Kept until it is returned, so that a failed write here loses no batch.
+      batch, step = self._in_hand = self._in_hand or self._batches.get()
     except StopIteration:
       self.ended = True
       raise
     self._waited += time.perf_counter() - began
     if batch is not None and not batch.ends_step:
-      self.microbatch += 1
+      self.microbatch, self._in_hand = self.microbatch + 1, None
       return batch
+    if batch is not None and self._metrics is not None:
+      waited = {"data/wait_time": self._waited}
+      self._metrics.log(batch.step, step.metrics | waited)
     if self.ledger is not None:
       self.ledger.record_step(step.record)
+    self._in_hand = None
     if batch is None:
       if not self.cursor.step:
         _log.warning("no step was made: every trajectory was dropped")
       return self.next()
-    if self._metrics is not None:
-      self._metrics.log(
-        batch.step, step.metrics | {"data/wait_time": self._waited}
-      )
     self.cursor, self.microbatch, self._waited = step.cursor, 0, 0.0
     return batch
 
@@ -187,9 +191,8 @@ class Attempt:
     """Rereads the shards that were touched since they were last trusted."""
     store, setup = self._settings.store, self._past["setup"]
     # A copy touches every file, and is so read once rather than at each start.
-    checked = (
-      setup["time"] if setup and setup["store"] == store.folder.url else 0
-    )
+    same = setup and files.Folder(setup["run"]).follow(setup["store"]).url
+    checked = setup["time"] if same == store.folder.url else 0
     self._checked_at = time.time()
     used: list[shard.Shard] = []
     committed = 0.0
@@ -212,6 +215,15 @@ class Attempt:
       return "", []
     if head is not None:
       ledger.segments.check(head, f"checkpoint {cursor.step}")
+    elif not cursor.step and checkpoints.find(ledger.checkpoint_folder):
+      raise errors.InputError(
+        f"the run has checkpoints in {ledger.checkpoint_folder}, and starting "
+        "from step 0 would abandon them; resume them with a Checkpointer, "
+        "or leave out run_dir to only look at batches"
+      )
+    ledger.checkpoint_folder = (
+      self.checkpoint_folder or ledger.checkpoint_folder
+    )
     parent = cursor.attempt if cursor.attempt <= len(ledger.attempts.all) else 0
     if cursor.step and not parent:
       _log.warning(
@@ -219,15 +231,11 @@ class Attempt:
         settings.run,
         cursor.step,
       )
-    store, run = settings.store.folder.url, settings.run.locate("")
     setup = {
       "time": self._checked_at,
       "config": settings.config.to_dict(),
-      "store": store,
-      # A store inside the run folder moves with it.
-      "store_in_run": store.removeprefix(run)
-      if store.startswith(run)
-      else None,
+      "run": settings.run.url,
+      "store": settings.run.refer_to(settings.store.folder),
       "stored": cursor.stored,
       "store_fingerprint": cursor.store_fingerprint,
       "stream_digest": cursor.stream_digest,

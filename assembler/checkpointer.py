@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 import contextlib
-import logging
 from typing import Any, Self
 import uuid
 
@@ -18,8 +17,6 @@ from lineage import errors
 from lineage import files
 from lineage.ledger import checkpoints
 from payloads import trainer_payload
-
-_log = logging.getLogger(__name__)
 
 _STATE = "state"
 _RETRYABLE_CODES = ("RESOURCE_EXHAUSTED", "UNAVAILABLE", "os_error_code")
@@ -101,6 +98,7 @@ class Checkpointer:
       batches = resources.enter_context(iter(self._pipeline))
       # Orbax tidies the folder as it opens it, so the run is taken first.
       self._attempt: attempt_lib.Attempt = batches._hold()
+      self._attempt.checkpoint_folder = self._folder
       hosts = self._attempt.hosts
       hosts.require_same("checkpoints", lambda: {"every": self._every})
       hosts.from_leader(self._check_writable)
@@ -111,7 +109,6 @@ class Checkpointer:
         batches._resume(checkpoints.read_item(self._folder, self._saved))
         state = _restore_state(manager, self._saved, state)
       else:
-        self._warn_if_elsewhere()
         batches._running()
       self._open = manager, batches
       self._resources = resources.pop_all()
@@ -144,6 +141,11 @@ class Checkpointer:
     self._unsaved = (state, batch) if pending else None
     if not due or batch.step == self._saved:
       return False
+    if batch.step < self._saved:
+      raise errors.InputError(
+        f"cannot save step {batch.step}, as checkpoint {self._saved} exists; "
+        "go back with `provender rewind`, not with set_state"
+      )
     item = orbax_item.LineageItem(batches, batch, self.directory)
     items = {checkpoints.ITEM_NAME: item.save_args()}
     if jax.tree.leaves(state):
@@ -184,19 +186,6 @@ class Checkpointer:
     probe = f".{uuid.uuid4().hex}"
     self._folder.create(probe, b"")
     self._folder.remove(probe)
-
-  def _warn_if_elsewhere(self) -> None:
-    ledger = self._attempt.ledger
-    if ledger is not None and ledger.checkpoint_dir not in (
-      None,
-      self.directory,
-    ):
-      _log.warning(
-        "starting from step 0: %s is empty, and the run's earlier checkpoints "
-        "went to %s",
-        self.directory,
-        ledger.checkpoint_dir,
-      )
 
 
 @contextlib.contextmanager

@@ -119,6 +119,9 @@ class Config:
   def require_same(self, earlier: Mapping[str, Any], where: str) -> None:
     """Refuses to go on from `where`, which was made with other settings."""
     before = Config(**earlier).to_dict()
+    if self.follow and before["overlong"] == "error":
+      # A live store cannot be checked in advance, and no past step had one.
+      before["overlong"] = self.overlong
     changes = [
       f"{name} was {before[name]!r} and is now {value!r}"
       for name, value in self.to_dict().items()

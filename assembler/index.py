@@ -1,7 +1,7 @@
 """What choosing and planning know of trajectories, as flat arrays."""
 
 from collections.abc import Sequence
-import hashlib
+import dataclasses
 
 import numpy as np
 import pyarrow as pa
@@ -75,7 +75,8 @@ class Index:
     parts: Sequence[tuple[shard.Shard, pa.Table]],
   ):
     self.files = files
-    self.shards = [entry for entry, _ in parts]
+    # Without their packed copy of the index, which would only take up memory.
+    self.shards = [dataclasses.replace(e, packed_index=b"") for e, _ in parts]
     self.stored_fields = filler.stored_fields(self.shards[0].columns)
     self._starts = np.array(
       [
@@ -106,7 +107,9 @@ class Index:
     self.content = np.frombuffer(
       digests.buffers()[1], "V16", len(digests), 16 * digests.offset
     )
-    self.fingerprint = self._fingerprint(_numpy(array("label_digest")))
+    self.fingerprint = steps.store_fingerprint(
+      self.id_hash, self.content, _numpy(array("label_digest"))
+    )
 
     counts = _numpy(array("sequence_lengths").value_lengths())
     self.first_sequence = np.concatenate([[0], np.cumsum(counts)])
@@ -158,13 +161,6 @@ class Index:
     addresses = np.zeros(len(self.shards), np.int64)
     addresses[shards] = [buffer.address for buffer in buffers]
     return filler.Sources(addresses, self._starts, buffers)
-
-  def _fingerprint(self, label_digests: Array) -> str:
-    order = np.argsort(self.id_hash)
-    digest = hashlib.sha256()
-    for column in (self.id_hash, self.content, label_digests):
-      digest.update(column[order].tobytes())
-    return digest.hexdigest()
 
 
 def expand(counts: Array) -> tuple[Array, Array]:

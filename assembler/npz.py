@@ -1,6 +1,7 @@
 """Microbatches as `.npz` files that need no pickle."""
 
 import io
+import re
 
 import jax
 from jax.experimental import multihost_utils
@@ -34,3 +35,12 @@ def dump(
   )
   name = f"{lineage.tracking_id}.npz"
   files.Folder(directory).replace(name, packed.getbuffer())
+
+
+def discard_from(directory: files.Location, first: int) -> None:
+  """Removes the dumps from `batch_{first}` on, which a resume has abandoned."""
+  folder = files.Folder(directory)
+  for name in folder.list():
+    found = re.fullmatch(r"batch_([0-9]+)\.npz", name)
+    if found and int(found[1]) >= first:
+      folder.remove(name)

@@ -75,6 +75,16 @@ class Folder:
     """The path or URL of a file in this folder."""
     return f"{self.url}/{name}"
 
+  def refer_to(self, other: "Folder") -> str:
+    """A name for `other`, which is relative if it lies inside this folder."""
+    inside = other.url.startswith(self.locate(""))
+    return f".{other.url.removeprefix(self.url)}" if inside else other.url
+
+  def follow(self, reference: str) -> "Folder":
+    """The inverse of `refer_to`, wherever this folder has moved to."""
+    inside = reference.startswith("./")
+    return self / reference[2:] if inside else Folder(reference)
+
   def list(self) -> list[str]:
     """The sorted names of the files and folders here, hidden ones aside."""
     try:

@@ -8,13 +8,13 @@ place in the store's order of arrival.
 import bisect
 from collections.abc import Iterable, Iterator
 import dataclasses
-import hashlib
 import zlib
 
 import numpy as np
 import pyarrow as pa
 
 from assembler import index as index_lib
+from lineage.ledger import admissions
 from payloads import fields
 from payloads.store import log
 from payloads.store import shard
@@ -94,8 +94,7 @@ class Backlog:
     for entry in commit.shards:
       first, count = self.stored, entry.trajectories
       self.stored += count
-      chained = self.fingerprint + entry.digest
-      self.fingerprint = hashlib.sha256(chained.encode()).hexdigest()
+      self.fingerprint = admissions.chain(self.fingerprint, entry.digest)
       mask = (
         np.ones(count, bool) if waiting is None else waiting[first:][:count]
       )

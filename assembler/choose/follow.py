@@ -193,7 +193,8 @@ class Follower:
       raise errors.InputError(
         f"{index.origin(int(nameless.argmax()))} has no group_id, which a "
         "followed store needs to tell one visit to a prompt from the next; "
-        "have the writer give one"
+        "have the writer give one, and go on after `provender rewind "
+        "--trajectory=ID`"
       )
     bars[rows] = np.where(bars[rows], bars[rows], recorded)
     verdicts.check(index, self._config, bars)

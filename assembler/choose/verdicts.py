@@ -101,14 +101,15 @@ def check(
     row = too_long[index.longest[too_long].argmax()]
     raise errors.InputError(
       f"{index.origin(row)} has a sequence of {index.longest[row]} tokens, but "
-      f"seq_len is {config.seq_len} ({len(too_long)} too long in all); raise "
-      "seq_len, or set overlong to drop or truncate"
+      f"seq_len is {config.seq_len} ({len(too_long)} too long in all); set "
+      "overlong to drop or truncate, or start a run with a larger seq_len"
     )
   ageless = usable & (index.version == index_lib.NO_VERSION)
   if config.max_staleness is not None and ageless.any():
     raise errors.InputError(
       f"{index.origin(int(ageless.argmax()))} has no policy_version, so its "
-      "staleness is unknown; record the version, or unset max_staleness"
+      "staleness is unknown; record the version, or unset max_staleness. A "
+      "run can go on after `provender rewind --trajectory=ID`"
     )
 
 
@@ -142,6 +143,9 @@ def judge(
     config.advantage, rewards[voters], group[voters]
   )
   estimated = np.isnan(given)
+  if np.abs(estimate).max() > np.finfo(np.float32).max:
+    culprit = index.origin(rows[np.abs(estimate).argmax()])
+    raise errors.InputError(f"{culprit} has an advantage too large for float32")
   advantage = np.where(estimated, estimate, given).astype(np.float32)
 
   drop, sampled = bars.copy(), index.sampled[rows]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 import contextlib
 import dataclasses
+import hashlib
 
 from lineage import envelope
 from lineage import errors
@@ -34,6 +35,11 @@ class Admission:
   waiting: bytes
 
 
+def chain(fingerprint: str, shard_digest: str) -> str:
+  """A followed store's fingerprint, after one more shard. It starts empty."""
+  return hashlib.sha256((fingerprint + shard_digest).encode()).hexdigest()
+
+
 class Admissions:
   """Files `admissions/G/STEP.msgpack`, where G counts the rewinds so far.
 
@@ -42,6 +48,18 @@ class Admissions:
 
   def __init__(self, run: files.Folder):
     self.folder = run / "admissions"
+
+  def places(self) -> list[tuple[int, int]]:
+    """The generation and step of every admission, void ones too."""
+    return [
+      (int(name), step)
+      for name in filter(str.isdecimal, self.folder.list())
+      for step in envelope.numbers((self.folder / name).list())
+    ]
+
+  def locate(self, generation: int, step: int) -> str:
+    """What errors call an admission."""
+    return self.folder.locate(f"{generation}/{envelope.numbered(step)}")
 
   def get(self, generation: int, step: int) -> Admission | None:
     """That admission, or None if it has not been made."""
@@ -63,5 +81,5 @@ class Admissions:
 
   def missing(self, generation: int, step: int) -> errors.CorruptError:
     """The error for an admission that a recorded step needs."""
-    where = self.folder.locate(f"{generation}/{envelope.numbered(step)}")
+    where = self.locate(generation, step)
     return errors.CorruptError(f"{where} is missing; restore it from a copy")

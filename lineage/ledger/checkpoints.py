@@ -12,6 +12,7 @@ from lineage.ledger import steps
 
 ITEM_NAME = "lineage"
 ITEM_FILE = "lineage.msgpack"
+DEFAULT_FOLDER = "./checkpoints"
 SET_ASIDE = "set_aside"
 
 _ITEM = envelope.Format("provender.checkpoint", 1)
@@ -80,11 +81,6 @@ class Item:
       config=fields["config"],
       config_fingerprint=fields["config_fingerprint"],
     )
-
-
-def folder_of(run: files.Folder, directory: str | None) -> files.Folder:
-  """A run's checkpoint folder. The default one moves with the run."""
-  return run / "checkpoints" if directory is None else files.Folder(directory)
 
 
 def committed_steps(folder: files.Folder) -> list[int]:

@@ -12,7 +12,6 @@ from lineage import envelope
 from lineage import errors
 from lineage import files
 from lineage.ledger import attempts
-from lineage.ledger import checkpoints
 from lineage.ledger import segments
 from lineage.ledger import steps
 
@@ -110,6 +109,7 @@ class History:
       self.live = {
         r.step: r for r in self.records if trainer_of(r.step) == r.attempt
       }
+      self._keep_last_drops()
     return bool(fresh)
 
   @property
@@ -120,13 +120,12 @@ class History:
   @property
   def store_folder(self) -> files.Folder:
     """Where the store was at the newest attempt."""
-    inside = self.setup["store_in_run"]
-    return self.run / inside if inside else files.Folder(self.setup["store"])
+    return self.run.follow(self.setup["store"])
 
   @property
   def checkpoint_folder(self) -> files.Folder:
-    """Where the run's last checkpoint went."""
-    return checkpoints.folder_of(self.run, self._segments[-1]["checkpoint_dir"])
+    """Where the run's checkpoints go."""
+    return self.run.follow(self._segments[-1]["checkpoint_dir"])
 
   @property
   def last_step(self) -> int:
@@ -195,6 +194,18 @@ class History:
     if record is None:
       return losses
     return losses.filter(pc.equal(losses["step"], record.step))
+
+  def _keep_last_drops(self) -> None:
+    """Resuming a finished run does not undo the drops past its last step."""
+    last, rewinds = self.last_step, self.attempts.rewinds
+    trainer = self.attempts.trainer_of
+    for record in self.records:
+      if (
+        (record.step, record.microbatches) == (last + 1, 0)
+        and trainer(last, record.attempt) == trainer(last)
+        and all(rewind.number < record.attempt for rewind in rewinds)
+      ):
+        self.live[record.step] = record
 
   def _add(self, segment: segments.Segment) -> None:
     attempt = segment["attempt"]

@@ -155,3 +155,12 @@ def membership_digest(previous: str, id_hashes: Array) -> str:
   """Chains the set of a step's trained ids, given as their XXH64 hashes."""
   members = np.sort(id_hashes).astype("<u8", copy=False).tobytes()
   return hashlib.sha256(bytes.fromhex(previous) + members).hexdigest()
+
+
+def store_fingerprint(id_hashes: Array, contents: Array, labels: Array) -> str:
+  """A digest of a fixed store that ignores its order and its shards."""
+  order = np.argsort(id_hashes)
+  digest = hashlib.sha256()
+  for column in (id_hashes, contents, labels):
+    digest.update(column[order].tobytes())
+  return digest.hexdigest()

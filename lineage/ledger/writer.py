@@ -37,7 +37,7 @@ class Writer:
     setup: What the newest attempt recorded of its config, store and hardware.
     quarantines: Those of all rewinds.
     has_steps: Whether any attempt has recorded a step.
-    checkpoint_dir: Where the last checkpoint went; None for the run folder.
+    checkpoint_folder: Where checkpoints go; the next segment records it.
     head: The last durable segment.
 
   Raises:
@@ -50,14 +50,14 @@ class Writer:
     self.setup: dict[str, Any] = {}
     self.quarantines: list[attempts.Quarantine] = []
     self.has_steps = False
-    self.checkpoint_dir: str | None = None
+    self.checkpoint_folder = run.follow(checkpoints.DEFAULT_FOLDER)
     self.head = segments.EMPTY
     self._run = run
     self._mutex = threading.RLock()
     self._pool = futures.ThreadPoolExecutor(1, "provender-ledger")
     self._writing: futures.Future[None] | None = None
     self._failure: BaseException | None = None
-    self._begun = self._closed = False
+    self._begun = self._closed = self._reported = False
     self._pending = _Pending()
     self._lock = _lock(run)
     try:
@@ -114,9 +114,8 @@ class Writer:
     """Notes a checkpoint in the making, and gives the durable head to cite."""
     with self._mutex:
       if not self._closed:
-        url = files.Folder(directory).url if directory else None
-        usual = checkpoints.folder_of(self._run, None).url
-        self.checkpoint_dir = None if url == usual else url
+        if directory is not None:
+          self.checkpoint_folder = files.Folder(directory)
         self._pending.checkpoints.append(step)
       return self.flush()
 
@@ -127,6 +126,7 @@ class Writer:
       pending = self._take()
       if pending.steps or pending.losses or pending.checkpoints:
         self._write(pending)
+        self._raise_failure()
       return self.head
 
   def close(self) -> None:
@@ -136,7 +136,7 @@ class Writer:
         return
       self._closed = True
       with self._lock, self._pool:
-        if self._begun and self._failure is None:
+        if self._begun and not self._reported:
           self.segments.mark_end(self.flush())
 
   def __enter__(self) -> Self:
@@ -151,7 +151,7 @@ class Writer:
       return
     last = self.segments.get(count - 1)
     self.head, self.has_steps = segments.head_of(last), last["has_steps"]
-    self.checkpoint_dir = last["checkpoint_dir"]
+    self.checkpoint_folder = self._run.follow(last["checkpoint_dir"])
     start = self.segments.get(last["attempt_segment"])["start"]
     self.attempts = attempts.Attempts.load(start["run_id"], start["attempts"])
     self.setup = start["setup"]
@@ -163,7 +163,7 @@ class Writer:
   def _finish_rewind(self) -> None:
     newest = self.attempts.all[-1]
     if newest.rewind:
-      folder = checkpoints.folder_of(self._run, self.checkpoint_dir)
+      folder = self.checkpoint_folder
       checkpoints.set_aside(folder, newest.from_step, newest.number)
 
   def _begin(
@@ -191,6 +191,7 @@ class Writer:
       "quarantine": quarantine and vars(quarantine),
     }
     self._write(_Pending(start=start))
+    self._raise_failure()
     self._begun = True
     return attempt
 
@@ -206,6 +207,7 @@ class Writer:
   def _raise_failure(self) -> None:
     # A segment was lost, so nothing after it may be recorded or cited.
     if self._failure is not None:
+      self._reported = True
       raise self._failure
 
   def _write(self, pending: "_Pending") -> None:
@@ -217,7 +219,7 @@ class Writer:
         "attempt": attempt.number,
         "attempt_segment": attempt.segment,
         "has_steps": self.has_steps,
-        "checkpoint_dir": self.checkpoint_dir,
+        "checkpoint_dir": self._run.refer_to(self.checkpoint_folder),
         "start": pending.start,
         "checkpoints": pending.checkpoints,
         **segments.encode_steps(pending.steps),
@@ -228,7 +230,6 @@ class Writer:
       self.head = self.segments.append(self.head, fields)
     except BaseException as error:
       self._failure = error
-      raise
 
 
 _Steps = list[steps.Step]

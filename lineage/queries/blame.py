@@ -96,7 +96,12 @@ def blame(evidence: evidence_lib.Evidence, match: selector.Match) -> Blame:
   for record in tainted:
     first_of.setdefault(record.attempt, record.step)
 
+  recorded = {(record.step, record.attempt) for record in history.records}
+
   def is_tainted(version: int, attempt: int) -> bool:
+    # A kill may have cost a step its record, but the resume trained the same.
+    if live and (version, attempt) not in recorded and version >= live[0].step:
+      return True
     return any(
       step <= version and history.attempts.trainer_of(step, attempt) == owner
       for owner, step in first_of.items()
@@ -111,9 +116,10 @@ def blame(evidence: evidence_lib.Evidence, match: selector.Match) -> Blame:
     published = {n: history.attempts.parse_weights_id(n) for n in names}
     names = [n for n, at in published.items() if at and is_tainted(*at)]
     by_id = pc.is_in(sampled["weights_id"], pa.array(names, pa.string()))
+    tainted_versions = pa.arange(live[0].step, history.last_step + 1)
     by_version = pc.and_(
       sampled["weights_id"].is_null(),
-      pc.greater_equal(sampled["policy_version"].fill_null(-1), live[0].step),
+      pc.is_in(sampled["policy_version"], tainted_versions),
     )
     descendants = _strings(sampled["id"].filter(pc.or_(by_id, by_version)))
   return Blame(

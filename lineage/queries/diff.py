@@ -67,10 +67,9 @@ def _why(
     for name in dict.fromkeys(itertools.chain(*configs))
     if configs[0].get(name) != configs[1].get(name)
   }
+  identity = "store" if configs[0]["follow"] else "store_fingerprint"
   stores = {
-    history.setups[record.attempt]["store_fingerprint"]
-    or history.setups[record.attempt]["store"]
-    for history, record in sides
+    history.setups[record.attempt][identity] for history, record in sides
   }
   ids = [
     {

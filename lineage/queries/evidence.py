@@ -37,10 +37,7 @@ class Evidence:
       return {self.bundled.cursor.step: self.bundled.cursor.attempt}
     history = self.history
     found = checkpoints.find(history.checkpoint_folder)
-    if not found and any(
-      history.attempts.trainer_of(step) == attempt
-      for step, attempt in history.begun_checkpoints
-    ):
+    if not found and self.has_saved:
       _log.warning("found no checkpoint in %s", history.checkpoint_folder)
     return {
       step: attempt
@@ -48,6 +45,12 @@ class Evidence:
       # A rewind that was killed halfway has yet to set these aside.
       if not history.attempts.rewind_past(step, attempt)
     }
+
+  @property
+  def has_saved(self) -> bool:
+    """Whether the ledger says that a live step's save was begun."""
+    trainer_of = self.history.attempts.trainer_of
+    return any(trainer_of(s) == by for s, by in self.history.begun_checkpoints)
 
   def catalog(self, columns: Sequence[str]) -> pa.Table:
     """A row for each known trajectory: the store's, or else the ledger's."""

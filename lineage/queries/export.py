@@ -60,7 +60,11 @@ def export(
 def _lines(records: Iterable[dict[str, Any]]) -> memoryview:
   lines = io.BytesIO()
   for record in records:
-    lines.write(orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE))
+    try:
+      lines.write(orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE))
+    except orjson.JSONEncodeError as error:
+      name = record.get("tracking_id")
+      raise errors.InputError(f"cannot write {name!r}: {error}") from error
   return lines.getbuffer()
 
 

@@ -61,15 +61,14 @@ class Match:
   def quarantine(self, from_step: int) -> attempts.Quarantine:
     """Shuts these out: by a lone name if it can, so later arrivals are too."""
     column, *others = self.values
-    if others or column == "id":
-      field, names = "trajectories", self.ids
-    else:
-      field, names = _QUARANTINE_FIELD_OF[column], self.values[column]
+    names = {}
+    if not others and column != "id":
+      names[_QUARANTINE_FIELD_OF[column]] = self.values[column].to_pylist()
+    # The same files, ingested from another folder, make the same store.
+    if not names or column == "source":
+      names["trajectories"] = self.ids.to_pylist()
     return attempts.Quarantine(
-      self.text,
-      from_step=from_step,
-      stored=self.known,
-      **{field: names.to_pylist()},
+      self.text, from_step=from_step, stored=self.known, **names
     )
 
 

@@ -1,6 +1,5 @@
 """A run folder with its store, as one object to question."""
 
-import functools
 import logging
 from typing import Any
 
@@ -18,6 +17,8 @@ from lineage.queries import evidence as evidence_lib
 from lineage.queries import selector
 from lineage.queries import tables
 from lineage.queries import trace
+from payloads.store import log
+from payloads.store import shard
 from payloads.store import store as store_lib
 
 _log = logging.getLogger(__name__)
@@ -52,6 +53,20 @@ def bundled_item(folder: files.Folder) -> checkpoints.Item | None:
   return checkpoints.Item.from_bytes(data, folder.locate(name))
 
 
+class _RememberedStore(store_lib.Store):
+  """Reads each commit once, however many questions are asked."""
+
+  def __init__(self, location: files.Location | files.Folder):
+    super().__init__(location)
+    self._commits: list[log.Commit] = []
+
+  def shards(self) -> list[shard.Shard]:
+    self._commits = self._commits or list(self.log.read())
+    while commit := self.log.get(len(self._commits)):
+      self._commits.append(commit)
+    return [entry for commit in self._commits for entry in commit.shards]
+
+
 class Run:
   """A run or a bundle. Each call sees the files as they are at that moment.
 
@@ -74,37 +89,34 @@ class Run:
     policy: str | None = None,
   ):
     self.folder = folder_of(run_dir, policy)
-    self._top, self._given_store = files.Folder(run_dir), store
+    self._top = files.Folder(run_dir)
     self._bundled = item = bundled_item(self.folder)
     until = (item.head or segments.EMPTY, item.cursor.step) if item else None
     self.history = history_lib.History(self.folder, until)
+    self._store = None
+    if store is not None:
+      given = store.folder if isinstance(store, store_lib.Store) else store
+      self._store = _RememberedStore(given)
+      self._store.require_shards()
+    elif item is None:
+      self._store = _RememberedStore(self.history.store_folder)
 
-  @functools.cached_property
+  @property
   def store(self) -> store_lib.Store | None:
     """The run's store, or None if it is not where the run left it."""
-    given = self._given_store
-    if given is not None:
-      store = (
-        given if isinstance(given, store_lib.Store) else store_lib.Store(given)
-      )
-      store.require_shards()
-      return store
-    if self._bundled:
-      return None
-    store = store_lib.Store(self.history.store_folder)
-    if store.log.count():
-      return store
-    _log.warning(
-      "no store at %s, so only the ledger is searched; give --store if it has "
-      "moved",
-      store.folder,
-    )
-    return None
+    return self._store if self._store and self._store.shards() else None
 
   def evidence(self) -> evidence_lib.Evidence:
     """The files as they are now, for the functions of `lineage.queries`."""
     self.history.refresh()
-    index = self.store.index if self.store else None
+    store = self.store
+    if self._store and not store:
+      _log.warning(
+        "no store at %s, so only the ledger is searched; give --store if it "
+        "has moved",
+        self._store.folder,
+      )
+    index = store.index if store else None
     return evidence_lib.Evidence(self.history, index, self._bundled)
 
   def trace(
@@ -164,6 +176,7 @@ class Run:
     """
     if self._bundled:
       raise errors.InputError(f"{self.folder} is a bundle, which is read-only")
+    self._require_own_files()
     if dry_run:
       return self._rewind(suspects, None)
     self._require_stopped()
@@ -228,6 +241,24 @@ class Run:
     policy = self.folder.url.rpartition("/")[2] if nested else None
     with telemetry.MetricsLogger(self._top, "rewind", policy=policy) as metrics:
       metrics.begin_attempt(attempt, step)
+
+  def _require_own_files(self) -> None:
+    """A rewind cannot be undone, so it never guesses at what it cannot see."""
+    history, evidence = self.history, self.evidence()
+    if self.store is None:
+      raise errors.InputError(
+        f"a rewind needs the store, and {history.store_folder} holds none; "
+        "give --store"
+      )
+    folder = history.checkpoint_folder
+    if self.folder.refer_to(folder).startswith("./"):
+      return
+    lost = evidence.has_saved and not evidence.checkpoints
+    if lost or history.setup["run"] != self.folder.url:
+      raise errors.InputError(
+        f"the run or its checkpoints have moved, so {folder} may not be its "
+        "own; resume it once with the right --checkpoint_dir, and then rewind"
+      )
 
   def _require_stopped(self) -> None:
     """A bucket has no lock to tell of a live trainer, but it has heartbeats."""

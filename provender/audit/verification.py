@@ -1,15 +1,8 @@
 """Audits a run: its chain, its checkpoints, its store and its books."""
 
-from collections.abc import Iterator
-import contextlib
+import json
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-import xxhash
-
-from lineage import errors
 from lineage import files
 from lineage.ledger import admissions
 from lineage.ledger import checkpoints
@@ -17,7 +10,9 @@ from lineage.ledger import history as history_lib
 from lineage.ledger import segments
 from lineage.ledger import steps
 from payloads.store import store as store_lib
+from provender.audit import findings
 from provender.audit import run as run_lib
+from provender.audit import store_checks
 
 _History = history_lib.History
 
@@ -52,7 +47,7 @@ def verify(
 
   folder = run_lib.folder_of(run_dir, policy)
   chain = segments.Segments(folder)
-  audit = _Audit(problems=[str(fault) for fault in chain.audit()])
+  audit = findings.Findings(problems=[str(fault) for fault in chain.audit()])
   audit["segments"] = chain.count()
   if not audit["problems"]:  # Nothing can be read from a broken chain.
     with audit.noting():
@@ -60,30 +55,16 @@ def verify(
       _check_steps(audit, run.history)
       _check_checkpoints(audit, run, checkpoint)
       if store is not None or not run_lib.bundled_item(folder):
-        _check_store(audit, run)
+        store_checks.check(audit, run)
   audit["problems"] = list(dict.fromkeys(audit["problems"]))
   return {"ok": not audit["problems"], **audit}
 
 
-class _Audit(dict[str, Any]):
-  """The result in the making."""
-
-  def fail(self, problem: str) -> None:
-    self["problems"].append(problem)
-
-  @contextlib.contextmanager
-  def noting(self) -> Iterator[None]:
-    """Turns a damaged file into a problem, and goes on."""
-    try:
-      yield
-    except errors.CorruptError as error:
-      self.fail(str(error))
-
-
-def _check_steps(audit: _Audit, history: _History) -> None:
+def _check_steps(audit: findings.Findings, history: _History) -> None:
   audit["steps"] = history.last_step
   digests = steps.NO_DIGEST, steps.NO_DIGEST
   log = admissions.Admissions(history.run)
+  admitted = set(log.places())
   for step in range(1, history.last_step + 1):
     record = history.find(step)
     if record is None:
@@ -98,13 +79,12 @@ def _check_steps(audit: _Audit, history: _History) -> None:
       generation = sum(
         r.number < record.attempt for r in history.attempts.rewinds
       )
-      with audit.noting():
-        if log.get(generation, step) is None:
-          raise log.missing(generation, step)
+      if (generation, step) not in admitted:
+        audit.fail(str(log.missing(generation, step)))
 
 
 def _check_checkpoints(
-  audit: _Audit, run: run_lib.Run, outside: files.Location | None
+  audit: findings.Findings, run: run_lib.Run, outside: files.Location | None
 ) -> None:
   history, folder = run.history, run.history.checkpoint_folder
   items: dict[str, tuple[int | None, checkpoints.Item]] = {}
@@ -113,6 +93,7 @@ def _check_checkpoints(
   else:
     for step in checkpoints.committed_steps(folder):
       with audit.noting():
+        _check_items(audit, folder / str(step))
         item = checkpoints.read_item(folder, step)
         items[f"checkpoint {folder.locate(str(step))}"] = step, item
   if outside is not None:
@@ -137,106 +118,13 @@ def _check_checkpoints(
       segments.Segments(run.folder).check(item.head or segments.EMPTY, name)
 
 
-def _check_store(audit: _Audit, run: run_lib.Run) -> None:
-  history, store = run.history, run.store
-  if store is None:
-    audit.fail(f"the store {history.store_folder} is missing; give --store")
+def _check_items(audit: findings.Findings, checkpoint: files.Folder) -> None:
+  """That each item which Orbax saved is still there."""
+  try:
+    listed = json.loads(checkpoint.read("_CHECKPOINT_METADATA") or b"")
+  except ValueError:
+    audit.fail(f"checkpoint {checkpoint} has lost its Orbax metadata")
     return
-  shards = store.shards()
-  audit["shards"] = len(shards)
-  for at, entry in enumerate(shards):
-    store.files.fetch_ahead(shards[at : at + 16])
-    with audit.noting():
-      store.files.open_verified(entry)
-  index = store.index(["id", "digest"])
-  config, pinned = history.setup["config"], history.setup["stored"]
-  if len(index) < pinned:
-    audit.fail(
-      f"the store {store.folder} holds {len(index)} trajectories, but the run "
-      f"has seen {pinned}: its last commits are missing"
-    )
-  if not config["follow"]:
-    index = index[:pinned]
-  columns = ["id", "epoch", "drop", "advantage", "weight"]
-  members = history.members(columns, history.live.values())
-  rows = pc.index_in(members["id"], index["id"])
-  if rows.null_count:
-    name = members["id"].filter(rows.is_null())[0].as_py()
-    audit.fail(
-      f"the store {store.folder} lacks trajectory {name!r} of the ledger "
-      f"({rows.null_count} in all)"
-    )
-    return
-  _check_books(audit, members, rows.to_numpy(), index["id"], config["epochs"])
-  _check_digests(audit, history, members, index["digest"].take(rows))
-
-
-def _check_books(
-  audit: _Audit,
-  members: pa.Table,
-  rows: steps.Array,
-  ids: pa.ChunkedArray,
-  epochs: int,
-) -> None:
-  epoch_of = members["epoch"].to_numpy()
-  reached = int(epoch_of.max(initial=0))
-  waiting = len(ids) * (epochs - reached - 1)
-  for epoch in range(reached + 1):
-    times = np.bincount(rows[epoch_of == epoch], minlength=len(ids))
-    waiting += int(np.count_nonzero(times == 0))
-    if times.max(initial=0) > 1:
-      audit.fail(
-        f"epoch {epoch} has trajectory {ids[int(times.argmax())]} twice"
-      )
-    if epoch < reached and not times.all():
-      audit.fail(
-        f"epoch {epoch} left out trajectory {ids[int(times.argmin())]}"
-      )
-  counts = np.bincount(members["drop"].to_numpy(), minlength=1).tolist()
-  audit.update(
-    stored=len(ids) * epochs,
-    trained=counts[0],
-    dropped=sum(counts[1:]),
-    waiting=waiting,
-    drops={steps.DROP_NAMES[n]: c for n, c in enumerate(counts) if n and c},
-  )
-
-
-def _check_digests(
-  audit: _Audit, history: _History, members: pa.Table, contents: pa.ChunkedArray
-) -> None:
-  """Works each step's digests out again, from the store's own."""
-  placements = steps.as_placements(history.placements(history.live.values()))
-  content = np.array(contents.to_pylist(), "V16")
-  advantage, weight = (members[n].to_numpy() for n in ("advantage", "weight"))
-  trained = members["drop"].to_numpy() == steps.Drop.NONE
-  names = members["id"].cast(pa.binary()).to_pylist()
-  id_hashes = np.fromiter(map(xxhash.xxh64_intdigest, names), np.uint64)
-  own = placed = slice(0, 0)
-  for record in history.live.values():
-    own, placed = _next(own, record.members), _next(placed, record.placements)
-    config, member = history.config(record), placements[placed]["member"]
-    stream, membership = history.digests_before(record)
-    found = (
-      steps.stream_digest(
-        stream,
-        (
-          record.microbatches,
-          config["rows"],
-          config["seq_len"],
-          config["pad_id"],
-        ),
-        placements[placed],
-        content[own][member],
-        advantage[own][member],
-        weight[own][member],
-      ),
-      steps.membership_digest(membership, id_hashes[own][trained[own]]),
-    )
-    if found != (record.stream_digest, record.membership_digest):
-      audit.fail(f"the store does not hold what step {record.step} trained on")
-      return
-
-
-def _next(previous: slice, like: slice) -> slice:
-  return slice(previous.stop, previous.stop + like.stop - like.start)
+  for name in listed["item_handlers"]:
+    if not (checkpoint / name).list():
+      audit.fail(f"checkpoint {checkpoint} has lost its item {name!r}")

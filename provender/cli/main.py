@@ -85,6 +85,9 @@ def exit_code(error: Exception) -> int:
 def _run_command(name: str, arguments: Sequence[str]) -> int:
   if name not in _COMMANDS:
     raise errors.InputError(f"no such command; use {', '.join(_COMMANDS)}")
+  for argument in arguments:
+    if argument.encode(errors="replace").decode() != argument:
+      raise errors.InputError(f"{argument} is not valid UTF-8")
   command = importlib.import_module(f"provender.cli.{name}")
   options = flags.FlagValues()
   flags.DEFINE_bool(

@@ -164,7 +164,7 @@ def _strict(value: Any) -> Any:
   if isinstance(value, Mapping):
     return {key: _strict(item) for key, item in value.items()}
   if isinstance(value, list | tuple):
-    return [_strict(item) for item in value]
+    return [item if type(item) is str else _strict(item) for item in value]
   if isinstance(value, float) and not math.isfinite(value):
     return json.dumps(value)
   return _strict(value.tolist()) if hasattr(value, "tolist") else value

@@ -197,13 +197,14 @@ def test_retention_the_last_step_and_no_save_in_mid_step(store, run):
   assert item["config_fingerprint"] == CONFIG.fingerprint
 
 
-def test_a_stray_iteration_costs_no_checkpoint(store, run):
+def test_starting_over_beside_checkpoints_is_refused(store, run, tmp_path):
   training.train(store, CONFIG, run, until=3)
-  next(iter(assembler.Pipeline(store, CONFIG, run_dir=run)))
-  assert list(
-    map(rollouts.frozen, training.train(store, CONFIG, run))
-  ) == unbroken(store, 3)
-  assert audit.verify(run)["problems"] == []
+  pipeline = assembler.Pipeline(store, CONFIG, run_dir=run)
+  with pytest.raises(lineage.InputError, match="would abandon them"):
+    next(iter(pipeline))
+  with pytest.raises(lineage.InputError, match="would abandon them"):
+    assembler.Checkpointer(pipeline, directory=tmp_path / "typo").restore(None)
+  assert audit.Run(run).history.last_step == 3
 
 
 def test_a_place_that_orbax_cannot_write_is_refused_at_the_start(store):

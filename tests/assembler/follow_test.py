@@ -2,6 +2,7 @@
 
 import dataclasses
 import random
+import shutil
 
 import hypothesis
 from hypothesis import strategies as st
@@ -240,3 +241,47 @@ def test_a_missing_group_id_and_another_store_are_refused(store, run, tmp_path):
     training.train(other, CONFIG, run)
   with pytest.raises(lineage.InputError, match="'t0' has no group_id"):
     next(iter(assembler.Pipeline(other, CONFIG)))
+
+
+def test_a_run_stopped_by_an_overlong_rollout_can_go_on(store, run):
+  config = dataclasses.replace(CONFIG, groups_per_step=1)
+  for names, tokens in [("a0 a1", 6), ("b0 b1", 99), ("c0 c1", 6)]:
+    publish(store, names, tokens=tokens)
+  store.seal()
+  with pytest.raises(lineage.InputError, match="set overlong to drop"):
+    training.train(store, config, run)
+  rest = training.train(
+    store, dataclasses.replace(config, overlong="drop"), run
+  )
+  assert rollouts.ids_by_step(rest) == {2: {"c0", "c1"}}
+
+
+def test_blame_follows_weights_whose_steps_a_kill_left_unrecorded(
+  store, run, tmp_path
+):
+  config = dataclasses.replace(CONFIG, groups_per_step=1)
+  with iter(
+    assembler.Pipeline(store, config, run_dir=run, prefetch=0)
+  ) as batches:
+    for version, group in enumerate("ab"):
+      weights_id = batches.weights_id(version)
+      publish(store, f"{group}0 {group}1", worker=group, weights_id=weights_id)
+      take_step(batches)
+    killed = shutil.copytree(run, tmp_path / "killed")
+  training.train(store, config, killed, until=2)
+  assert audit.Run(killed).blame(worker="a").sampled_from_tainted_weights == [
+    "b0",
+    "b1",
+  ]
+
+
+def test_verify_holds_admissions_against_the_store(store, run, tmp_path):
+  for group in "abcd":
+    publish(store, f"{group}0 {group}1")
+  store.seal()
+  training.train(store, CONFIG, run)
+  (tmp_path / "store/commits/00000004.msgpack").unlink()
+  rollouts.flip_a_byte(run / "admissions/0/00000001.msgpack")
+  first, last = audit.verify(run)["problems"]
+  assert "0/00000001.msgpack does not match its checksum" in first
+  assert "0/00000003.msgpack cites 5 commits" in last

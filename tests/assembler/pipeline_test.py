@@ -1,7 +1,9 @@
 """The Grain contract, devices and the run folder."""
 
+import contextlib
 import dataclasses
 import json
+import resource
 import subprocess
 import sys
 import threading
@@ -217,3 +219,30 @@ def test_flags_give_the_config():
   assert assembler.config_from_flags(parser) == dataclasses.replace(
     CONFIG, exclude_workers=["a", "b"], share_prefixes=True
   )
+
+
+@contextlib.contextmanager
+def no_room():
+  """Makes every write to a file fail, as on a full disk."""
+  limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+  resource.setrlimit(resource.RLIMIT_FSIZE, (0, limits[1]))
+  try:
+    yield
+  finally:
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_a_failed_write_loses_no_batch_and_is_never_swallowed(store, tmp_path):
+  config = dataclasses.replace(CONFIG, rows=64)
+  batches = iter(
+    assembler.Pipeline(store, config, run_dir=tmp_path / "run", prefetch=0)
+  )
+  next(batches)
+  with pytest.raises(OSError, match="too large"), no_room():
+    next(batches)
+  assert next(batches).step == 2
+  ledger = batches._attempt.ledger
+  with no_room():
+    ledger._pool.submit(ledger._write, ledger._take()).result()
+  with pytest.raises(OSError, match="too large"):
+    batches.close()

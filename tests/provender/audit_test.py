@@ -476,3 +476,97 @@ assert not {{"jax", "grain", "numba", "orbax"}} & set(sys.modules)
   subprocess.run(
     [sys.executable, "-c", program], env=commands.environment(), check=True
   )
+
+
+def test_a_rewind_never_touches_the_checkpoints_of_a_copy(run, tmp_path):
+  def pack(folder, checkpoints):
+    commands.call(
+      "pack",
+      f"--store={run / 'store'}",
+      f"--run_dir={folder}",
+      "--groups_per_step=2",
+      "--checkpoint_every=2",
+      f"--checkpoint_dir={checkpoints}",
+    )
+
+  for name, checkpoint_dir, code in [("a", "a/saved", 0), ("b", "outside", 2)]:
+    pack(tmp_path / name, tmp_path / checkpoint_dir)
+    copy = shutil.copytree(tmp_path / name, tmp_path / f"{name}_copy")
+    commands.call("rewind", copy, "--worker=sick", code=code)
+    assert (tmp_path / checkpoint_dir / "8").exists()
+  assert not (tmp_path / "a_copy/saved/8").exists()
+  (tmp_path / "outside").rename(tmp_path / "moved")
+  assert (
+    "have moved"
+    in commands.call("rewind", tmp_path / "b", "--worker=sick", code=2).err
+  )
+  pack(tmp_path / "b", tmp_path / "moved")
+  assert audit.Run(tmp_path / "b").rewind(worker="sick")["step"] == 2
+
+
+def test_a_rewind_needs_the_store_and_outlasts_its_paths(run, tmp_path):
+  store = (run / "store").rename(tmp_path / "moved")
+  assert (
+    "needs the store"
+    in commands.call("rewind", run, "--worker=sick", code=2).err
+  )
+  audit.Run(run, store=store).rewind(source="1.jsonl")
+  again = [
+    dataclasses.replace(t, source=("/elsewhere", 1))
+    for t in payloads.Store(store)
+  ]
+  training.train(
+    rollouts.fill_store(tmp_path / "again", again), CONFIG, run, every=99
+  )
+  assert audit.verify(run)["drops"]["quarantined"] == 16
+
+
+def test_verify_sees_relabelled_rollouts_and_a_checkpoint_without_its_state(
+  run, tmp_path
+):
+  renamed = [
+    dataclasses.replace(t, worker="x") for t in payloads.Store(run / "store")
+  ]
+  (problem,) = audit.verify(
+    run, store=rollouts.fill_store(tmp_path / "other", renamed)
+  )["problems"]
+  assert "not the one that the run began with" in problem
+  pipeline = assembler.Pipeline(run / "store", CONFIG, run_dir=tmp_path / "b")
+  with assembler.Checkpointer(pipeline) as saver:
+    saver.save({"w": 1}, next(saver.restore({"w": 0})[1]))
+  shutil.rmtree(tmp_path / "b/checkpoints/1/state")
+  assert "lost its item 'state'" in audit.verify(tmp_path / "b")["problems"][0]
+
+
+def test_drops_past_the_last_step_outlast_an_idle_resume(tmp_path):
+  made = [
+    rollouts.rollout(f"t{n}", f"g{n}", policy_version=0) for n in range(4)
+  ]
+  store = rollouts.fill_store(tmp_path / "store", made)
+  pipeline = assembler.Pipeline(
+    store,
+    dataclasses.replace(CONFIG, max_staleness=0),
+    run_dir=tmp_path / "run",
+  )
+  training.train(store, pipeline.config, tmp_path / "run")
+  with assembler.Checkpointer(pipeline) as saver:
+    saver.restore(None)
+  books = audit.verify(tmp_path / "run")
+  assert (books["problems"], books["drops"]) == ([], {"stale": 2})
+
+
+def test_a_dump_keeps_no_abandoned_batch(run, tmp_path):
+  pack = [
+    "pack",
+    f"--store={run / 'store'}",
+    f"--run_dir={tmp_path / 'b'}",
+    "--groups_per_step=2",
+    f"--dump={tmp_path}",
+  ]
+  commands.call(*pack)
+  commands.call("rewind", tmp_path / "b", "--worker=sick")
+  commands.call(*pack, "--steps=2")
+  assert sorted(p.stem for p in tmp_path.glob("*.npz")) == [
+    "batch_0",
+    "batch_1",
+  ]
