@@ -29,7 +29,7 @@ def pack(
     with session.resume(job, sharding, None, {"model": None}, stop) as run:
       for batch in run:
         if batch.ends_step:
-          run.log(batch.step, {})
+          run.log(batch.step, run.timing())
           run.end_step(None, batch)
           progress(batch.step, job.steps)
     return run.summary()

@@ -11,6 +11,7 @@ import jax
 
 import assembler
 from assembler import hosts as hosts_lib
+from assembler import npz
 from lineage import envelope
 from lineage import errors
 from lineage import telemetry
@@ -76,12 +77,14 @@ class Session:
         asked, batch = time.perf_counter(), next(self.batches)
 
   def log(self, step: int, values: Mapping[str, float]) -> None:
-    """Logs a step's metrics, with its time so far."""
+    """Logs a step's metrics."""
     if self._metrics is not None:
-      took = time.perf_counter() - self._began
-      timing = {"perf/step_time": took}
-      timing["perf/wait_time_ratio"] = self._waited / took
-      self._metrics.log(step, {**values, **timing})
+      self._metrics.log(step, values)
+
+  def timing(self) -> dict[str, float]:
+    """The metrics of the current step's time so far."""
+    took = time.perf_counter() - self._began
+    return {"perf/step_time": took, "perf/wait_time_ratio": self._waited / took}
 
   def end_step(self, state: Any, batch: _Batch) -> None:
     """Takes the state after an update, and saves it if that is due."""
@@ -173,6 +176,8 @@ def resume(
     )
     state, batches = stack.enter_context(checkpointer).restore(state)
     hosts.from_leader(lambda: _record_learner(job, learner))
+    if job.dump and hosts.is_leader:
+      npz.discard_from(job.dump, batches.get_state()["batch"])
     # Only now: a process that is refused must not mark a live run as failed.
     worker = telemetry.Worker(
       job.run_dir,

@@ -107,7 +107,7 @@ class _Shares:
     else:
       metrics["rollout/log_probs_max_gap"] = np.max([*self.gaps.values()])
       run.batches.record_losses(batch.step, self.losses, self.gaps)
-    run.log(batch.step, metrics)
+    run.log(batch.step, metrics | run.timing())
     return metrics
 
 
