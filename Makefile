@@ -12,6 +12,8 @@ INSTALL := $(UV) pip install --python $(VENV) --constraints $(PINS) --editable
 
 # Trust the machine's certificates, as pip does.
 export UV_SYSTEM_CERTS ?= 1
+# As pip does too. Without bytecode, each process takes seconds longer to start.
+export UV_COMPILE_BYTECODE ?= 1
 
 .PHONY: help demo test lint install peers bench pins
 
