@@ -1,5 +1,6 @@
 """Publishing to a live store and polling it, with few shards seen and many."""
 
+import itertools
 import pathlib
 import tempfile
 import time
@@ -14,11 +15,11 @@ from lineage.ledger import checkpoints
 import payloads
 from provender.cli import report
 
-_POLLS = 1000
+_TIMES = 50
 
 
-def _caught_up(path, shards):
-  """A follower that has taken every shard, and the last publishes' seconds."""
+def _live_store(path, shards):
+  """Functions that poll and publish, once that many shards have been taken."""
   store = payloads.Store(path)
   config = assembler.Config(
     seq_len=256,
@@ -27,42 +28,41 @@ def _caught_up(path, shards):
     follow=True,
     group_size=workloads.GROUP,
   )
-  took = []
-  with store.writer() as writer:
-    for count, item in enumerate(
-      stores.rollouts([128] * shards * workloads.GROUP), 1
-    ):
-      writer.write(item)
-      if not count % workloads.GROUP:
-        began = time.perf_counter()
-        writer.flush()
-        took.append(time.perf_counter() - began)
+  writer, made = store.writer(), stores.rollouts(itertools.repeat(128))
+
+  def publish(times=_TIMES):
+    for _ in range(times):
+      for item in itertools.islice(made, workloads.GROUP):
+        writer.write(item)
+      writer.flush()
+
+  publish(shards)
   steps = iter(
     follow.Follower(store, config, [], checkpoints.Cursor(), None, True)
   )
   while not isinstance(next(steps), verdicts.Starved):
     pass
-  return steps, sorted(took[-100:])[50]
+  return lambda: [next(steps) for _ in range(_TIMES)], publish
 
 
 def main():
   with tempfile.TemporaryDirectory() as folder:
-    ready = {
-      n: _caught_up(pathlib.Path(folder, str(n)), n) for n in (100, 10_000)
+    live = {
+      n: _live_store(pathlib.Path(folder, str(n)), n) for n in (100, 10_000)
     }
-    seconds = timing.interleaved(
-      {
-        shards: lambda steps=steps: [next(steps) for _ in range(_POLLS)]
-        for shards, (steps, _) in ready.items()
-      }
+    polls, publishes = (
+      timing.interleaved(
+        dict(zip(live, calls, strict=True)), clock=time.perf_counter
+      )
+      for calls in zip(*live.values(), strict=True)
     )
   rows = [
     {
       "shards": n,
-      "a poll, us": 1e6 * seconds[n] / _POLLS,
-      "a publish, ms": 1000 * publish,
+      "a poll, us": 1e6 * polls[n] / _TIMES,
+      "writing and publishing a group, ms": 1000 * publishes[n] / _TIMES,
     }
-    for n, (_, publish) in ready.items()
+    for n in live
   ]
   report.say(report.table(rows))
 

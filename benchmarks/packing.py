@@ -45,9 +45,9 @@ def _without_lineage(turn):
 
   def patched():
     with (
-      mock.patch.object(contexts, "StepLineage", lambda *_: nothing),
-      mock.patch.object(layout.Layout, "stream_digest", lambda *_: ""),
-      mock.patch.object(ledger_steps, "membership_digest", lambda *_: ""),
+      mock.patch.multiple(contexts, StepLineage=lambda *_: nothing),
+      mock.patch.multiple(layout.Layout, stream_digest=lambda *_: ""),
+      mock.patch.multiple(ledger_steps, membership_digest=lambda *_: ""),
     ):
       turn()
 

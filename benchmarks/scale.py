@@ -18,6 +18,7 @@ from provender.cli import report
 
 _SIZES = (100_000, 1_000_000)
 _STEPS = 2000
+_TIMED_STEPS = 30
 # 62.5 groups would make exactly 2,000 steps; this leaves some to resume into.
 _CONFIG = assembler.Config(seq_len=2048, rows=8, groups_per_step=62)
 # A child's peak memory would count its parent's, unless that is small.
@@ -35,24 +36,27 @@ def _index_bytes(chooser):
   return sum(getattr(part, "nbytes", 0) for part in held)
 
 
-def _store_figures(store):
-  with iter(assembler.Pipeline(store, _CONFIG, prefetch=0)) as batches:
-    ends = (batch for batch in batches if batch.ends_step)
-    seconds = timing.interleaved(
-      {
-        "open": lambda: next(
-          iter(assembler.Pipeline(store.folder, _CONFIG, prefetch=0))
-        ),
-        "steps": lambda: timing.exhaust(itertools.islice(ends, 40)),
-      },
-      rounds=3,
+def _store_figures(sized):
+  def opener(store):
+    return lambda: next(iter(assembler.Pipeline(store, _CONFIG, prefetch=0)))
+
+  def stepper(store):
+    ends = (
+      b for b in assembler.Pipeline(store, _CONFIG, prefetch=0) if b.ends_step
     )
-  return {
-    "trajectories": len(store),
-    "open, s": seconds["open"],
-    "a step, ms": 1000 * seconds["steps"] / 40,
-    "index, bytes each": _index_bytes(bare.choose(store, _CONFIG)) / len(store),
-  }
+    return lambda: timing.exhaust(itertools.islice(ends, _TIMED_STEPS))
+
+  opening, stepping = (
+    timing.interleaved({size: make(store) for size, store in sized.items()})
+    for make in (opener, stepper)
+  )
+  for size, store in sized.items():
+    yield {
+      "trajectories": size,
+      "open, s": opening[size],
+      "a step, ms": 1000 * stepping[size] / _TIMED_STEPS,
+      "index, bytes each": _index_bytes(bare.choose(store, _CONFIG)) / size,
+    }
 
 
 def _train(store, run_dir, until):
@@ -86,12 +90,12 @@ def _command(*arguments):
 
 def main():
   with tempfile.TemporaryDirectory() as path:
-    folder, figures = pathlib.Path(path), []
+    folder, sized = pathlib.Path(path), {}
     for size in _SIZES:
       lengths = np.random.default_rng(0).integers(32, 129, size)
       store = stores.fill(folder / f"store{size}", stores.rollouts(lengths))
-      figures.append(_store_figures(store))
-    report.say(report.table(figures, "Stores"))
+      sized[size] = store
+    report.say(report.table(_store_figures(sized), "Stores"))
 
     runs = {2: folder / "young", _STEPS: folder / "old"}
     for step, run in runs.items():

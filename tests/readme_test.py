@@ -1,0 +1,40 @@
+"""The README's code runs, and the manual's links lead somewhere."""
+
+import re
+import shlex
+
+import jax
+import pytest
+
+from tests import commands
+
+README = (commands.ROOT / "README.md").read_text()
+
+
+def test_the_loop_learns_and_the_commands_answer(tmp_path, monkeypatch):
+  monkeypatch.chdir(tmp_path)
+  program = "\n".join(re.findall(r"```python\n(.*?)```", README, re.DOTALL))
+  first, second = {}, {}
+  exec(program, first)
+  assert jax.nn.softmax(first["table"][2]).argmax() == 4
+  exec(program, second)
+  assert (second["table"] == first["table"]).all()
+
+  lines = re.findall(r"^provender (.*?) +#", README, re.MULTILINE)
+  trace, blame, rewind, verify = (
+    commands.call(*shlex.split(line), "--json").json for line in lines
+  )
+  assert trace["children"] == ["batch_3"]
+  assert blame["trained"] == ["t200"]
+  assert rewind["step"] == (blame["last_clean_checkpoint"] or 0)
+  assert verify["waiting"] > 0
+
+
+@pytest.mark.parametrize(
+  "page",
+  sorted([*commands.ROOT.glob("*.md"), *commands.ROOT.glob("docs/*.md")]),
+  ids=lambda path: path.name,
+)
+def test_links_lead_somewhere(page):
+  links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+  assert [link for link in links if not (page.parent / link).exists()] == []
