@@ -24,7 +24,7 @@ demo: $(VENV)/.has-core  ## Sample, pack, train, resume and trace a tiny policy.
 	$(BIN)/provender demo
 
 test: $(VENV)/.has-test  ## Run the tests; ARGS goes to pytest.
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.has-all $(VENV)/.has-lint  ## Check style, types and imports.
 	$(BIN)/ruff check

@@ -50,7 +50,7 @@ def pack_core(steps: Steps, seq_len: int) -> Callable[[], None]:
 
 
 def tunix_assembler(steps: Steps, seq_len: int) -> Callable[[], None]:
-  """Tunix's `SequencePackedBatchAssembler`, fed a group at a time, which suits it."""
+  """Tunix's packed assembler, fed a group at a time, as it is in a run."""
 
   def payload(item: payloads.Trajectory) -> datatypes.RLTrainerPayload:
     fields, logprobs = _tunix_fields(item)
