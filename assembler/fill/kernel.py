@@ -76,9 +76,7 @@ def fill(
       if slots[row] == ABSENT:
         continue
       shard, bases = shards[origin.shard], starts[origin.shard]
-      if at < len(origins):
-        ahead = origins[at]
-        _warm(shards[ahead.shard], starts[ahead.shard], columns, ahead)
+      ahead = origins[min(at, len(origins) - 1)]
       if verify and _checksum(shard, bases, columns, origin) != origin.checksum:
         return at - 1
       segment += 1
@@ -87,6 +85,7 @@ def fill(
       first, count = origin.first + place.start, np.int64(place.length)
       mask = _view(shard + bases[_MASK] + first, count, np.uint8)
       for c in range(len(columns)):
+        _warm(shards[ahead.shard], starts[ahead.shard], columns, ahead, c)
         kind, width = columns[c].kind, columns[c].width
         to = out + columns[c].at + (row_start + place.offset) * width
         stored = c < len(bases) and bases[c] != ABSENT
@@ -116,12 +115,15 @@ def _view(address: int, count: int, dtype: Any) -> Any:
 
 
 @numba.njit(inline="always")
-def _warm(shard: int, bases: Array, columns: Array, origin: Any) -> None:
-  """Hides the wait for a sequence's first lines, which lie anywhere."""
+def _warm(
+  shard: int, bases: Array, columns: Array, origin: Any, part: int
+) -> None:
+  """Fetches a part of the next sequence while this one is being written."""
   for c in range(len(bases)):
     if bases[c] != ABSENT:
       source = shard + bases[c] + origin.first * columns[c].width
-      for ahead in range(0, min(origin.total * columns[c].width, 512), 64):
+      share = min(origin.total * columns[c].width, 1 << 16) // len(columns) + 1
+      for ahead in range(part * share, (part + 1) * share, 64):
         memory.prefetch(source + ahead)
 
 
