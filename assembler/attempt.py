@@ -101,16 +101,16 @@ class Attempt:
     self.cursor, self.microbatch = cursor, microbatch
 
     sharding = self._settings.sharding
-    placer = sharding and devices.Placer(sharding, config.rows, config.seq_len)
+    shape = config.rows, config.seq_len
+    placer = devices.Placer(sharding, *shape) if sharding else None
     planned = stream.plan_steps(
       self._chooser,
       config,
       dataclasses.replace(cursor, attempt=len(self.attempts.all)),
-      placer.own_rows if placer else None,
+      placer,
     )
-    place: stream.Place = placer or (lambda filled: filled.arrays)
     self._batches = prefetch.Prefetcher[stream.Ready](
-      stream.microbatches(planned, config, place, microbatch),
+      stream.microbatches(planned, config, placer, microbatch),
       self._settings.prefetch,
       poll_seconds=0.01 if store.folder.is_local else 0.25,
       patience_seconds=config.starvation_timeout,

@@ -17,6 +17,7 @@ class Placer:
 
   Attributes:
     own_rows: The rows that this host's devices hold any part of, in order.
+    fuses: Whether it sends `Filled.planes`, which is best filled `by_row`.
 
   Raises:
     InputError: The mesh cannot divide the microbatch.
@@ -25,16 +26,17 @@ class Placer:
   def __init__(self, sharding: jax.NamedSharding, rows: int, seq_len: int):
     check_divides(sharding, rows, seq_len)
     self._sharding, self._rows = sharding, rows
+    # One transfer and a tiny program are quicker than a transfer for each
+    # array. But hosts must launch programs in the same order, which a prefetch
+    # thread cannot promise.
+    self.fuses: bool = sharding.is_fully_addressable
     held = sharding.addressable_devices_indices_map((rows, seq_len)).values()
     self.own_rows = sorted({r for at in held if at for r in range(rows)[at[0]]})
     self._slots = {row: slot for slot, row in enumerate(self.own_rows)}
 
   def __call__(self, filled: filler.Filled) -> dict[str, jax.Array]:
     placed: dict[str, jax.Array] = {}
-    # One transfer and a tiny program are much quicker than a transfer for each
-    # array. But hosts must launch programs in the same order, which a prefetch
-    # thread cannot promise.
-    if self._sharding.is_fully_addressable:
+    if self.fuses:
       dtypes = tuple((n, filled.arrays[n].dtype) for n in filled.plane_names)
       placed = _splitter(self._sharding, dtypes)(filled.planes)
     for name, array in filled.arrays.items():
@@ -75,10 +77,11 @@ def _splitter(
   sharding: jax.NamedSharding, dtypes: tuple[tuple[str, np.dtype[Any]], ...]
 ) -> Any:
   def split_microbatch(planes: jax.Array) -> dict[str, jax.Array]:
-    words = dict(zip((name for name, _ in dtypes), planes, strict=True))
+    words = {name: planes[:, n] for n, (name, _) in enumerate(dtypes)}
     arrays = {name: words[name].view(dtype) for name, dtype in dtypes}
     # A weight is above 0 exactly where the mask is set.
     return {**arrays, "loss_mask": words["loss_weights"] != 0}
 
-  stacked = sharding.update(spec=jax.P(None, *sharding.spec))
+  rows, tokens = (*sharding.spec, None, None)[:2]
+  stacked = sharding.update(spec=jax.P(rows, None, tokens))
   return jax.jit(split_microbatch, in_shardings=stacked, out_shardings=sharding)

@@ -1,14 +1,15 @@
 """Turns chosen steps into microbatches. It writes nothing."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 import dataclasses
 import itertools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from assembler import config as config_lib
 from assembler import contexts
+from assembler import devices
 from assembler import index as index_lib
 from assembler import layout as layout_lib
 from assembler.choose import verdicts
@@ -16,8 +17,6 @@ from assembler.fill import filler as filler_lib
 from lineage.ledger import checkpoints
 from lineage.ledger import steps
 from payloads import trainer_payload
-
-Place = Callable[[filler_lib.Filled], dict[str, Any]]
 
 
 class Planned(NamedTuple):
@@ -40,7 +39,7 @@ def plan_steps(
   selections: Iterable[verdicts.Selection | verdicts.Starved],
   config: config_lib.Config,
   cursor: checkpoints.Cursor,
-  own_rows: Sequence[int] | None = None,
+  placer: devices.Placer | None = None,
 ) -> Iterator[Planned | verdicts.Starved]:
   """Plans each selection and chains the digests on from `cursor`."""
   filler = None
@@ -55,7 +54,8 @@ def plan_steps(
       seq_len=config.seq_len,
       pad_id=config.pad_id,
       shared=config.share_prefixes,
-      own_rows=own_rows,
+      own_rows=placer.own_rows if placer else None,
+      by_row=placer is not None and placer.fuses,
     )
     members = judged.members(config.loss_aggregation)
     placements, plan = layout_lib.place(index, judged, config)
@@ -95,7 +95,7 @@ def plan_steps(
 def microbatches(
   planned: Iterator[Planned | verdicts.Starved],
   config: config_lib.Config,
-  place: Place,
+  placer: devices.Placer | None,
   skip: int = 0,
 ) -> Iterator[Ready | verdicts.Starved]:
   """Fills and places each step's microbatches, but the first `skip`."""
@@ -122,7 +122,7 @@ def microbatches(
     metadata = [lineage.metadata(n) for n in range(summary.microbatches)]
     for number, filled in enumerate(step.layout.microbatches(skip), skip):
       batch = trainer_payload.RLTrainerPayload.from_arrays(
-        place(filled),
+        placer(filled) if placer else filled.arrays,
         metadata=metadata[number],
         step=summary.step,
         ends_step=number + 1 == summary.microbatches,

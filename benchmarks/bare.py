@@ -11,7 +11,7 @@ def choose(store, config):
   return epochs.Epochs(store, config, [], checkpoints.Cursor())
 
 
-def plan(selections, config, own_rows=None):
+def plan(selections, config, **options):
   """Each step's layout."""
   filler = None
   for index, judged, _ in selections:
@@ -20,14 +20,14 @@ def plan(selections, config, own_rows=None):
       rows=config.rows,
       seq_len=config.seq_len,
       pad_id=0,
-      own_rows=own_rows,
+      **options,
     )
     members = judged.members(config.loss_aggregation)
     placements, _ = layout.place(index, judged, config)
     yield layout.Layout(index, judged.rows, members, placements, filler)
 
 
-def plan_and_fill(selections, config):
+def plan_and_fill(selections, config, **options):
   """Each step's microbatches, with checksums on."""
-  for step in plan(selections, config):
+  for step in plan(selections, config, **options):
     yield from step.microbatches()

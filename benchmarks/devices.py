@@ -19,8 +19,10 @@ _STEP_SECONDS = 0.02
 
 
 def _placing(store, config, sharding):
-  chosen = itertools.islice(bare.choose(store, config), 2)
-  batches = list(bare.plan_and_fill(chosen, config))
+  chosen = list(itertools.islice(bare.choose(store, config), 2))
+  # Each gets the layout that suits it.
+  batches = list(bare.plan_and_fill(chosen, config, by_row=True))
+  separate = list(bare.plan_and_fill(chosen, config))
   placer = devices.Placer(sharding, config.rows, config.seq_len)
 
   def each_array(filled):
@@ -29,12 +31,13 @@ def _placing(store, config, sharding):
       for array in filled.arrays.values()
     ]
 
+  def place_all(place, filled):
+    timing.exhaust(jax.block_until_ready(place(each)) for each in filled)
+
   seconds = timing.interleaved(
     {
-      name: lambda place=place: timing.exhaust(
-        jax.block_until_ready(place(b)) for b in batches
-      )
-      for name, place in {"ours": placer, "each array": each_array}.items()
+      "ours": lambda: place_all(placer, batches),
+      "each array": lambda: place_all(each_array, separate),
     },
     rounds=15,
     clock=time.perf_counter,
@@ -57,8 +60,10 @@ def _waiting(store, config, sharding, run_dir):
     for _ in range(200):
       time.sleep(_STEP_SECONDS)
       asked = time.perf_counter()
-      jax.block_until_ready(next(batches))
+      batch = next(batches)
       waited += time.perf_counter() - asked
+      assert batch.token_ids.is_ready()
+      del batch  # Freeing it is no wait for data.
     return {"waiting, %": 100 * waited / (time.perf_counter() - began)}
 
 

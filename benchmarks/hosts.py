@@ -16,10 +16,10 @@ _ROWS = 1024
 def _measure(store, config, hosts):
   own = range(_ROWS // hosts)
   chooser = bare.choose(store, config)
-  step = next(bare.plan(chooser, config, own))
+  step = next(bare.plan(chooser, config, own_rows=own))
   seconds = timing.interleaved(
     {
-      "plan": lambda: next(bare.plan(chooser, config, own)),
+      "plan": lambda: next(bare.plan(chooser, config, own_rows=own)),
       "fill": lambda: timing.exhaust(step.microbatches()),
     }
   )

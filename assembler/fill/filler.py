@@ -44,7 +44,7 @@ class Filled(NamedTuple):
   Attributes:
     arrays: By their names in `RLTrainerPayload.arrays`.
     planes: The same memory as the arrays in `plane_names`, as one int32
-      `[plane, rows, seq_len]` that can go to devices in one transfer.
+      `[rows, plane, seq_len]` that can go to devices in one transfer.
     plane_names: The 4-byte arrays that have one value a token.
   """
 
@@ -74,6 +74,7 @@ class Filler:
     pad_id: The token in padding.
     shared: Whether to make `attention_ends`.
     own_rows: The rows to fill, in order; by default all.
+    by_row: Make each row of `planes` contiguous, rather than each array.
   """
 
   def __init__(
@@ -85,6 +86,7 @@ class Filler:
     pad_id: int,
     shared: bool = False,
     own_rows: Sequence[int] | None = None,
+    by_row: bool = False,
   ):
     own = range(rows) if own_rows is None else own_rows
     self.slots = np.full(rows, kernel.ABSENT, np.int64)
@@ -96,22 +98,34 @@ class Filler:
     }
     kinds |= _DERIVED | (_ENDS if shared else {})
     planes = [f for f in kinds if f.width == 4 and not f.shape]
-    starts, self._size = {}, 0
-    for field in planes + [field for field in kinds if field not in planes]:
-      if field not in planes:
+    line = 4 * seq_len  # The bytes of one row of one plane.
+    pitch, gap = (
+      (len(planes) * line, line) if by_row else (line, len(own) * line)
+    )
+    places = {field: (n * gap, pitch) for n, field in enumerate(planes)}
+    self._size = len(planes) * len(own) * line
+    for field in kinds:
+      if field not in places:
         self._size += -self._size % _ALIGNMENT
-      starts[field] = self._size
-      self._size += len(own) * seq_len * field.width
+        places[field] = self._size, seq_len * field.width
+        self._size += len(own) * seq_len * field.width
     self._columns = np.array(
-      [(starts[field], field.width, kind) for field, kind in kinds.items()],
+      [(*places[field], field.width, kind) for field, kind in kinds.items()],
       kernel.COLUMN,
     )
     self._views = [
-      (f.batch_name, (len(own), seq_len, *f.shape), np.dtype(f.dtype), at)
-      for f, at in starts.items()
+      (
+        field.batch_name,
+        (len(own), seq_len, *field.shape),
+        np.dtype(field.dtype),
+        at,
+        (pitch, 4) if field in planes else None,
+      )
+      for field, (at, _) in places.items()
     ]
     self._plane_names = tuple(field.batch_name for field in planes)
-    self._plane_shape = (len(planes), len(own), seq_len)
+    self._plane_shape = len(own), len(planes), seq_len
+    self._plane_strides = pitch, gap, 4
 
   def fill(
     self, microbatch: int, placements: Array, origins: Array, sources: Sources
@@ -141,8 +155,10 @@ class Filler:
       raise ChecksumError(bad)
     memory = np.frombuffer(buffer, np.uint8)
     arrays = {
-      name: np.ndarray(shape, dtype, memory, at)
-      for name, shape, dtype, at in self._views
+      name: np.ndarray(shape, dtype, memory, at, strides)
+      for name, shape, dtype, at, strides in self._views
     }
-    planes = np.ndarray(self._plane_shape, np.int32, memory)
+    planes = np.ndarray(
+      self._plane_shape, np.int32, memory, 0, self._plane_strides
+    )
     return Filled(arrays, planes, self._plane_names)

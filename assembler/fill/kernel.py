@@ -23,9 +23,11 @@ ORIGIN = np.dtype(
   ]
 )
 
-# An output array: its first byte, bytes a token, and how it is filled. The
-# stored fields come first, in the order of `starts`.
-COLUMN = np.dtype([("at", np.int64), ("width", np.int64), ("kind", np.int64)])
+# An output array: its first byte, the bytes from row to row and from token to
+# token, and how it is filled. Stored fields come first, in `starts`' order.
+COLUMN = np.dtype(
+  [(name, np.int64) for name in ("at", "pitch", "width", "kind")]
+)
 TOKENS, COPIED, MASKED, ADVANTAGES, WEIGHTS, SEGMENTS, POSITIONS, ENDS = range(
   8
 )
@@ -68,26 +70,28 @@ def fill(
   """
   at = 0
   for row in range(len(slots)):
-    row_start = slots[row] * seq_len
+    slot = slots[row]
     filled = segment = 0
     while at < len(placements) and placements[at].row == first_row + row:
       place, origin = placements[at], origins[at]
       at += 1
-      if slots[row] == ABSENT:
+      if slot == ABSENT:
         continue
       shard, bases = shards[origin.shard], starts[origin.shard]
       ahead = origins[min(at, len(origins) - 1)]
       if verify and _checksum(shard, bases, columns, origin) != origin.checksum:
         return at - 1
       segment += 1
-      _pad(out, columns, row_start + filled, place.offset - filled, pad_id)
+      _pad(out, columns, slot, filled, place.offset - filled, pad_id)
       filled = place.offset + place.length
       first, count = origin.first + place.start, np.int64(place.length)
       mask = _view(shard + bases[_MASK] + first, count, np.uint8)
       for c in range(len(columns)):
         _warm(shards[ahead.shard], starts[ahead.shard], columns, ahead, c)
         kind, width = columns[c].kind, columns[c].width
-        to = out + columns[c].at + (row_start + place.offset) * width
+        to = (
+          out + columns[c].at + slot * columns[c].pitch + place.offset * width
+        )
         stored = c < len(bases) and bases[c] != ABSENT
         source = shard + bases[c] + first * width if stored else 0
         if kind <= COPIED:
@@ -104,8 +108,8 @@ def fill(
           _count(to, count, place.start, 1)
         else:
           _attention_ends(to, placements, at - 1)
-    if slots[row] != ABSENT:
-      _pad(out, columns, row_start + filled, seq_len - filled, pad_id)
+    if slot != ABSENT:
+      _pad(out, columns, slot, filled, seq_len - filled, pad_id)
   return ABSENT
 
 
@@ -139,9 +143,13 @@ def _checksum(shard: int, bases: Array, columns: Array, origin: Any) -> Any:
 
 
 @numba.njit(cache=True)
-def _pad(out: int, columns: Array, slot: int, count: int, pad_id: int) -> None:
+def _pad(
+  out: int, columns: Array, slot: int, offset: int, count: int, pad_id: int
+) -> None:
   for c in range(len(columns) if count else 0):
-    to = out + columns[c].at + slot * columns[c].width
+    to = (
+      out + columns[c].at + slot * columns[c].pitch + offset * columns[c].width
+    )
     if columns[c].kind == TOKENS:
       _count(to, count, pad_id, 0)
     else:

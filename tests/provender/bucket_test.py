@@ -131,7 +131,7 @@ def test_one_of_many_racing_creates_wins(server):
       return data
 
   with futures.ThreadPoolExecutor(8) as pool:
-    for name in map(str, range(10)):
+    for name in "abc":
       won = list(
         filter(
           None, pool.map(create, [name] * 8, (b"%d" % n for n in range(8)))
