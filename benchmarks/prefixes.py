@@ -18,7 +18,7 @@ from provender.learner import settings
 from provender.learner import training
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_STEPS = 3
+_STEPS = 2
 
 
 def _rows(folder):
@@ -57,7 +57,7 @@ def _rows(folder):
 def _step_seconds(folder, shared):
   """The same steps either way. The first one compiles, and is left out."""
   config = assembler.Config(
-    seq_len=512, rows=1, groups_per_step=12, share_prefixes=shared
+    seq_len=512, rows=1, groups_per_step=6, share_prefixes=shared
   )
   run = folder / f"run{shared}"
   job = settings.Job(
